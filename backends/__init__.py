@@ -1,0 +1,1 @@
+"""Devices: what each can do, the code it runs, and a thin runtime."""

@@ -1,0 +1,38 @@
+"""A tensor compiler that plans whole training steps from measured kernels."""
+
+from zyxc.errors import (
+    BackendError,
+    DTypeError,
+    FormatError,
+    LinAlgError,
+    SettingError,
+    ShapeError,
+    TapeError,
+    ZyxcError,
+    ZyxcWarning,
+)
+from zyxc.graph.dtypes import DType
+from zyxc.tensor.frozen import FrozenTape
+from zyxc.tensor.jit import jit
+from zyxc.tensor.tape import Tape
+from zyxc.tensor.tensor import Tensor
+
+GradientTape = Tape
+
+__all__ = [
+    "BackendError",
+    "DType",
+    "DTypeError",
+    "FormatError",
+    "FrozenTape",
+    "GradientTape",
+    "LinAlgError",
+    "SettingError",
+    "ShapeError",
+    "Tape",
+    "TapeError",
+    "Tensor",
+    "ZyxcError",
+    "ZyxcWarning",
+    "jit",
+]

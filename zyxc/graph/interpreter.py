@@ -1,0 +1,259 @@
+"""What each primitive means, in NumPy: the oracle for every kernel and the reference backend."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from zyxc.graph.checks import fail
+from zyxc.graph.dtypes import Array, DType, as_dtype, from_bits
+from zyxc.graph.ops import ELEMENTWISE, Op, identity
+from zyxc.graph.program import Instruction, Program
+from zyxc.graph.routines import ROUTINES
+
+
+def interpret(program: Program, inputs: Sequence[Array]) -> list[Array]:
+    """The program's outputs and then its updates, each a contiguous array of its own."""
+    results = program.results
+    last_use = {at: len(program.instructions) for at in results}
+    for at in reversed(range(len(program.instructions))):
+        if at in last_use:
+            for operand in program.instructions[at].operands:
+                last_use.setdefault(operand, at)
+    values = dict(enumerate(inputs))
+    with np.errstate(all="ignore"):
+        for at, instruction in enumerate(program.instructions):
+            if at >= program.input_count and at in last_use:
+                operands = [values[operand] for operand in instruction.operands]
+                values[at] = evaluate(instruction, operands)
+                for operand in instruction.operands:
+                    if last_use[operand] == at:
+                        values.pop(operand, None)
+    for check in program.checks:
+        if values[check.failed]:
+            fail(check.failure, (values[at] for at in check.details))
+    wanted = results[: len(program.outputs) + len(program.updates)]
+    return [np.array(values[at], order="C") for at in wanted]
+
+
+def evaluate(instruction: Instruction, operands: Sequence[Array]) -> Array:
+    """The value of one instruction. It may be a view of an operand."""
+    op, _, shape, dtype, _ = instruction
+    if 0 in shape:
+        return np.empty(shape, dtype.numpy)
+    if op in _COMPUTED_WIDE:
+        operands = [x.astype(np.float32) if as_dtype(x.dtype).is_half else x for x in operands]
+    if op in _FUNCTIONS:
+        result = _FUNCTIONS[op](*operands)
+    else:
+        result = _STRUCTURED[op](instruction, *operands)
+    return np.asarray(result).astype(dtype.numpy, copy=False)
+
+
+def _in_double(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: function(*(x.astype(np.float64) for x in operands))
+
+
+def _divide(a: Array, b: Array) -> Any:
+    if a.dtype.kind == "f":
+        return a / b
+    return (a - np.fmod(a, b)) // b
+
+
+def _extreme(beats: Callable[[Array, Array], Any]) -> Callable[[Array, Array], Any]:
+    return lambda a, b: np.where(beats(a, b) | (a != a), a, b)
+
+
+def _cast(instruction: Instruction, x: Array) -> Array:
+    dtype = instruction.dtype
+    if x.dtype.kind == "f" and dtype.is_integer and dtype is not DType.U64:
+        return x.astype(np.int64)
+    return x.astype(np.float32) if dtype.is_half else x
+
+
+def _iota(instruction: Instruction) -> Array:
+    shape, axis = instruction.shape, instruction.attr
+    counted = np.arange(shape[axis]).astype(instruction.dtype.accumulator.numpy)
+    return np.broadcast_to(counted.reshape((-1,) + (1,) * (len(shape) - axis - 1)), shape)
+
+
+def _along(axis: int, start: int, count: int, step: int) -> tuple[slice, ...]:
+    stop = start + count * step
+    return (*[slice(None)] * axis, slice(start, stop if stop >= 0 else None, step))
+
+
+def _slice(instruction: Instruction, x: Array) -> Array:
+    axis, start, step = instruction.attr
+    return x[_along(axis, start, instruction.shape[axis], step)]
+
+
+def _pad(instruction: Instruction, x: Array) -> Array:
+    axis, before, step, fill = instruction.attr
+    padded = np.full(instruction.shape, from_bits(fill, instruction.dtype))
+    padded[_along(axis, before, x.shape[axis], step)] = x
+    return padded
+
+
+def _window(instruction: Instruction, x: Array) -> Array:
+    axis, step, dilation = instruction.attr
+    span = (instruction.shape[-1] - 1) * dilation + 1
+    windows = np.lib.stride_tricks.sliding_window_view(x, span, axis)
+    return windows[_along(axis, 0, instruction.shape[axis], step)][..., ::dilation]
+
+
+_COMBINE: dict[Op, np.ufunc] = {
+    Op.ADD: np.add,
+    Op.MUL: np.multiply,
+    Op.MAX: np.maximum,
+    Op.MIN: np.minimum,
+}
+
+
+def _running_type(combine: Op, x: Array) -> np.dtype[Any]:
+    """Sums run in double, so that the oracle does not depend on their order."""
+    return np.dtype(np.float64) if combine is Op.ADD and x.dtype.kind == "f" else x.dtype
+
+
+def _reduce(instruction: Instruction, x: Array) -> Any:
+    combine, axes = instruction.attr
+    start = identity(combine, instruction.dtype)
+    return _COMBINE[combine].reduce(x, axis=axes, dtype=_running_type(combine, x), initial=start)
+
+
+def _scan(instruction: Instruction, x: Array) -> Array:
+    combine, axis = instruction.attr
+    running = _COMBINE[combine].accumulate(x, axis=axis, dtype=_running_type(combine, x))
+    return running + 0 if combine is Op.ADD else running
+
+
+def _contract(instruction: Instruction, left: Array, right: Array) -> Array:
+    left_labels, right_labels = instruction.attr
+    sizes = dict(zip(left_labels + right_labels, left.shape + right.shape, strict=True))
+    summed = [label for label in left_labels if label < 0]
+    batch = [label for label in left_labels if label >= 0 and label in right_labels]
+    rows = [label for label in left_labels if label not in right_labels]
+    columns = [label for label in right_labels if label not in left_labels]
+
+    def grouped(x: Array, labels: tuple[int, ...], *groups: list[int]) -> Array:
+        order = [labels.index(label) for group in groups for label in group]
+        return x.transpose(order).reshape([math.prod(map(sizes.__getitem__, g)) for g in groups])
+
+    product = grouped(left, left_labels, batch, rows, summed) @ grouped(
+        right, right_labels, batch, summed, columns
+    )
+    produced = batch + rows + columns
+    product = (product + 0).reshape([sizes[label] for label in produced])
+    return np.transpose(product, np.argsort(produced).tolist())
+
+
+def _clamped(indices: Array, size: int) -> Array:
+    return np.asarray(np.clip(indices.astype(np.int64), 0, size - 1))
+
+
+def _gather(instruction: Instruction, table: Array, indices: Array) -> Array:
+    axis = instruction.attr
+    return np.take_along_axis(table, _clamped(indices, table.shape[axis]), axis)
+
+
+def _scatter(instruction: Instruction, base: Array, indices: Array, updates: Array) -> Array:
+    combine, axis = instruction.attr
+    where: list[Array] = list(np.indices(indices.shape, sparse=True))
+    where[axis] = _clamped(indices, base.shape[axis])
+    result = base.copy()
+    if combine is None:
+        result[tuple(where)] = updates
+    else:
+        _COMBINE[combine].at(result, tuple(where), updates)
+    return result
+
+
+def _call(instruction: Instruction, *operands: Array) -> Array:
+    routine, parameters = instruction.attr
+    return np.reshape(ROUTINES[routine](*operands, *parameters), instruction.shape)
+
+
+_ROUNDED_ONCE: dict[Op, Callable[..., Any]] = {
+    Op.EXP: np.exp,
+    Op.EXP2: np.exp2,
+    Op.EXPM1: np.expm1,
+    Op.LOG: np.log,
+    Op.LOG2: np.log2,
+    Op.LOG10: np.log10,
+    Op.LOG1P: np.log1p,
+    Op.SIN: np.sin,
+    Op.COS: np.cos,
+    Op.TAN: np.tan,
+    Op.ASIN: np.arcsin,
+    Op.ACOS: np.arccos,
+    Op.ATAN: np.arctan,
+    Op.SINH: np.sinh,
+    Op.COSH: np.cosh,
+    Op.TANH: np.tanh,
+    Op.ASINH: np.arcsinh,
+    Op.ACOSH: np.arccosh,
+    Op.ATANH: np.arctanh,
+    Op.ERF: np.frompyfunc(math.erf, 1, 1),
+    Op.ERFC: np.frompyfunc(math.erfc, 1, 1),
+    Op.POW: np.float_power,
+    Op.ATAN2: np.arctan2,
+}
+
+_FUNCTIONS: dict[Op, Callable[..., Any]] = {
+    **{op: _in_double(function) for op, function in _ROUNDED_ONCE.items()},
+    Op.NEG: np.negative,
+    Op.ABS: np.abs,
+    Op.SQRT: np.sqrt,
+    Op.FLOOR: np.floor,
+    Op.CEIL: np.ceil,
+    Op.ROUND: np.rint,
+    Op.TRUNC: np.trunc,
+    Op.ADD: np.add,
+    Op.SUB: np.subtract,
+    Op.MUL: np.multiply,
+    Op.DIV: _divide,
+    Op.REM: np.fmod,
+    Op.MAX: _extreme(np.greater),
+    Op.MIN: _extreme(np.less),
+    Op.AND: np.bitwise_and,
+    Op.OR: np.bitwise_or,
+    Op.XOR: np.bitwise_xor,
+    Op.SHL: np.left_shift,
+    Op.SHR: np.right_shift,
+    Op.LT: np.less,
+    Op.LE: np.less_equal,
+    Op.EQ: np.equal,
+    Op.NE: np.not_equal,
+    Op.WHERE: np.where,
+}
+
+_STRUCTURED: dict[Op, Callable[..., Any]] = {
+    Op.CONSTANT: lambda at: np.broadcast_to(from_bits(at.attr, at.dtype), at.shape),
+    Op.IOTA: _iota,
+    Op.CAST: _cast,
+    Op.BITCAST: lambda at, x: x.view(at.dtype.numpy),
+    Op.RESHAPE: lambda at, x: x.reshape(at.shape),
+    Op.EXPAND: lambda at, x: np.broadcast_to(x, at.shape),
+    Op.PERMUTE: lambda at, x: x.transpose(at.attr),
+    Op.SLICE: _slice,
+    Op.PAD: _pad,
+    Op.WINDOW: _window,
+    Op.CONCAT: lambda at, *parts: np.concatenate(parts, at.attr),
+    Op.REDUCE: _reduce,
+    Op.SCAN: _scan,
+    Op.CONTRACT: _contract,
+    Op.GATHER: _gather,
+    Op.SCATTER: _scatter,
+    Op.CALL: _call,
+}
+
+# F16 and BF16 operands of these are widened to F32, and the result is rounded once.
+_COMPUTED_WIDE = (ELEMENTWISE - {Op.BITCAST}) | {
+    Op.REDUCE,
+    Op.SCAN,
+    Op.CONTRACT,
+    Op.SCATTER,
+    Op.CALL,
+}
+
+INTERPRETED = frozenset(_FUNCTIONS) | frozenset(_STRUCTURED)

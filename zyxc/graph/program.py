@@ -1,0 +1,133 @@
+"""A closed computation in canonical form: what is planned, cached and run."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from zyxc.graph import build
+from zyxc.graph.dtypes import DType, from_bits
+from zyxc.graph.node import Node, Shape, ancestors, form
+from zyxc.graph.ops import MARKERS, Failure, Op
+
+
+class Instruction(NamedTuple):
+    """A node as plain data. Operands are positions of earlier instructions."""
+
+    op: Op
+    operands: tuple[int, ...]
+    shape: Shape
+    dtype: DType
+    attr: Any
+
+
+class Check(NamedTuple):
+    """Raises `failure` with the scalars at `details` if the scalar at `failed` is true."""
+
+    failure: Failure
+    failed: int
+    details: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    """Instructions in the order they were traced, inputs first, with no repeats and no markers.
+
+    Programs are equal when their structure is, whatever data they were traced on.
+    """
+
+    instructions: tuple[Instruction, ...]
+    input_count: int
+    outputs: tuple[int, ...]
+    checks: tuple[Check, ...] = ()
+    # (input slot, instruction): that value replaces the input, in its own memory.
+    updates: tuple[tuple[int, int], ...] = ()
+    # Slots of inputs that seldom change, so that work on them alone is worth keeping.
+    steady: tuple[int, ...] = ()
+
+    @classmethod
+    def capture(
+        cls,
+        inputs: Sequence[Node],
+        outputs: Iterable[Node],
+        updates: Mapping[Node, Node] | None = None,
+        steady: Iterable[Node] = (),
+    ) -> Program:
+        """The program that computes `outputs` and `updates` from any nodes as `inputs`."""
+        outputs, updates = list(outputs), updates or {}
+        slots = {node: slot for slot, node in enumerate(inputs)}
+        positions = dict(slots)
+        # Plain tuples hash like Instructions, and are quicker to make for the repeats.
+        numbered: dict[tuple[Any, ...], int] = {
+            (Op.INPUT, (), node.shape, node.dtype, slot): slot for slot, node in enumerate(inputs)
+        }
+        checks: dict[Check, None] = {}
+        for node in ancestors([*outputs, *updates.values()], slots.__contains__):
+            if node in slots:
+                continue
+            operands = tuple([positions[source] for source in node.inputs])
+            if node.op in MARKERS:
+                positions[node] = operands[0]
+                if node.op is Op.CHECK:
+                    checks[Check(node.attr, operands[1], operands[2:])] = None
+            else:
+                assert node.op is not Op.DATA, "every DATA node must be an input"
+                key = (node.op, operands, node.shape, node.dtype, node.attr)
+                positions[node] = numbered.setdefault(key, len(numbered))
+        return cls(
+            tuple(map(Instruction._make, numbered)),
+            len(inputs),
+            tuple(positions[node] for node in outputs),
+            tuple(checks),
+            tuple((slots[old], positions[new]) for old, new in updates.items()),
+            tuple(sorted(slots[node] for node in steady)),
+        )
+
+    @property
+    def inputs(self) -> tuple[Instruction, ...]:
+        return self.instructions[: self.input_count]
+
+    @property
+    def results(self) -> list[int]:
+        """Every instruction whose value leaves the program: outputs, updates and checks."""
+        checked = [at for check in self.checks for at in (check.failed, *check.details)]
+        return [*self.outputs, *(at for _, at in self.updates), *checked]
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """A name for this structure that is the same in every process."""
+        return hashlib.sha256(str(self).encode()).hexdigest()
+
+    def nodes(self) -> list[Node]:
+        """A new node for each instruction. Empty values are constants that nothing reads."""
+        nodes: list[Node] = []
+        for op, operands, shape, dtype, attr in self.instructions:
+            node = Node(op, tuple(nodes[at] for at in operands), shape, dtype, attr)
+            nodes.append(node if op is Op.INPUT else build.without_empty_operands(node))
+        return nodes
+
+    def __str__(self) -> str:
+        lines = [
+            f"%{at}: {form(shape, dtype)} = {op.name.lower()}"
+            f"({', '.join([*(f'%{operand}' for operand in operands), *_words(op, dtype, attr)])})"
+            for at, (op, operands, shape, dtype, attr) in enumerate(self.instructions)
+        ]
+        lines += [f"steady %{slot}" for slot in self.steady]
+        lines += [f"check %{c.failed} {c.details} {tuple(c.failure)}" for c in self.checks]
+        lines += [f"update %{slot} to %{at}" for slot, at in self.updates]
+        return "\n".join([*lines, "return " + ", ".join(f"%{at}" for at in self.outputs)])
+
+
+def _words(op: Op, dtype: DType, attr: Any) -> list[str]:
+    if op is Op.CONSTANT:
+        value = from_bits(attr, dtype)
+        return [hex(attr) if value != value else str(value.item())]
+    if hasattr(attr, "_fields"):
+        return [
+            f"{name}={field.name.lower() if isinstance(field, Op) else field}"
+            for name, field in attr._asdict().items()
+        ]
+    return [] if attr is None else [str(attr)]

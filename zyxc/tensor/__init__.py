@@ -1,0 +1,1 @@
+"""Tensors and their ops, lazy evaluation, and tapes."""

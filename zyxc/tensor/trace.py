@@ -1,0 +1,143 @@
+"""Closing a recording: sorting the tensors that it touched into inputs, state and settings."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from zyxc.errors import TapeError, ZyxcWarning
+from zyxc.graph import build
+from zyxc.graph.node import Node, ancestors, form, substitute
+from zyxc.graph.program import Program
+from zyxc.tensor.handle import node_of, view_of
+from zyxc.tensor.recording import Cell, Recording
+
+
+@dataclass
+class Trace:
+    """A recorded computation over placeholders: the inputs, then `state`, then `held`."""
+
+    placeholders: list[Node]
+    # The outputs, then a value for each of `written`, then one for each of `state`.
+    results: list[Node]
+    state: list[Cell]  # read and assigned
+    held: list[Cell]  # only read
+    written: list[Cell]  # assigned, but never read at the value that a replay left
+    restarted: list[Cell]  # those of `written` that look like state, but were made on the tape
+    looked_at: list[Cell]  # those whose values Python saw
+    device: str | None
+
+    @property
+    def input_count(self) -> int:
+        return len(self.placeholders) - len(self.state) - len(self.held)
+
+    @property
+    def output_count(self) -> int:
+        return len(self.results) - len(self.written) - len(self.state)
+
+    def program(self) -> Program:
+        first_held, first_update = self.input_count + len(self.state), -len(self.state) or None
+        state = self.placeholders[self.input_count : first_held]
+        updates = dict(zip(reversed(state), reversed(self.results), strict=False))
+        steady = self.placeholders[first_held:]
+        return Program.capture(self.placeholders, self.results[:first_update], updates, steady)
+
+    def warn_of_local_state(self) -> None:
+        for cell in self.restarted:
+            warnings.warn(
+                f"a tensor {form(cell._node.shape, cell._node.dtype)} was made on the tape and "
+                "then updated, so each replay makes it anew. To carry it from one replay to the "
+                "next, make it before the tape opens or pass it to tape.add().",
+                ZyxcWarning,
+                stacklevel=3,
+            )
+
+
+def assigned_cells(recording: Recording) -> list[Cell]:
+    """The live tensors that the recording leaves pointing somewhere new."""
+    return [
+        cell
+        for reference, before, _ in recording.assignments
+        if (cell := reference()) is not None and cell._node is not before
+    ]
+
+
+def roll_back(recording: Recording) -> None:
+    for reference, before, _ in reversed(recording.assignments):
+        if (cell := reference()) is not None:
+            cell._node = before
+
+
+def close(
+    recording: Recording, outputs: Sequence[Cell], inputs: Sequence[Cell], given: Sequence[Cell]
+) -> Trace:
+    """The trace from `inputs` to `outputs`. Assigned tensors among `given` are state."""
+    if not recording.is_open:
+        if any(map(recording.missed, outputs)):
+            raise TapeError(
+                "freeze: an output was computed after the tape ended; "
+                "compute it inside the `with` block"
+            )
+        recording.resume()
+    if len(set(map(id, inputs))) < len(inputs):
+        raise TapeError("freeze: a tensor is listed twice in `inputs`; give each input once")
+    for cell in (*inputs, *outputs):
+        if not recording.values_of(cell):
+            node_of(cell)
+    input_nodes = [recording.values_of(cell)[0] for cell in inputs]
+    output_nodes = [_final(recording, cell) for cell in outputs]
+
+    state: dict[Node, Cell] = {}
+    local: dict[Node, Cell] = {}
+    kept = set(map(id, given))
+    first_seen = {id(reference()): seen for reference, _, seen in recording.assignments}
+    for cell in assigned_cells(recording):
+        seen = first_seen[id(cell)]
+        persists = cell._born < recording.start or id(cell) in kept
+        (state if persists and seen not in input_nodes else local)[seen] = cell
+
+    varying = {*input_nodes, *state}
+
+    def leaves_of(roots: list[Node]) -> list[Node]:
+        def is_leaf(node: Node) -> bool:
+            return node in varying or recording.is_boundary(node)
+
+        return list(filter(is_leaf, ancestors(roots, is_leaf)))
+
+    entered = {node: cell for cell, node in recording.entries.values() if node not in local}
+    looked_at = []
+    for node, place in recording.reads:
+        sources = leaves_of([node])
+        if not varying.isdisjoint(sources):
+            raise TapeError(
+                f"freeze: {place} read a value that depends on an input or on assigned state, "
+                "and a replay could not repeat what Python did with it. Make the value an output "
+                "and read it after the replay, or branch with Tensor.where."
+            )
+        looked_at += [entered[source] for source in sources if source in entered]
+
+    assigned = [*local.values(), *state.values()]
+    results = output_nodes + [_final(recording, cell) for cell in assigned]
+    held = [leaf for leaf in leaves_of(results) if leaf not in varying]
+    leaves = [*input_nodes, *state, *held]
+    placeholders = [build.placeholder(at, n.shape, n.dtype) for at, n in enumerate(leaves)]
+    returned = set(map(id, (*outputs, *inputs)))
+    return Trace(
+        placeholders=placeholders,
+        results=substitute(results, dict(zip(leaves, placeholders, strict=True))),
+        state=list(state.values()),
+        held=[entered[leaf] if leaf in entered else view_of(leaf) for leaf in held],
+        written=list(local.values()),
+        restarted=[
+            cell
+            for seen, cell in local.items()
+            if id(cell) not in returned and seen in ancestors([cell._node], recording.is_boundary)
+        ],
+        looked_at=looked_at,
+        device=next((node.device for node in results if node.device), None),
+    )
+
+
+def _final(recording: Recording, cell: Cell) -> Node:
+    return recording.values_of(cell)[-1]
