@@ -1,0 +1,73 @@
+"""Softmax and its logarithm, shifted by the maximum and given their closed-form gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from zyxc.graph import build
+from zyxc.graph.dtypes import AnyDType, as_dtype
+from zyxc.graph.node import Node
+from zyxc.graph.ops import Op
+from zyxc.tensor.functional.operands import axes_of, real
+from zyxc.tensor.functional.pieces import differentiated, rounded, total
+from zyxc.tensor.handle import node_of, wrap
+
+if TYPE_CHECKING:
+    from zyxc.tensor.tensor import Tensor
+
+
+def softmax(self: Tensor, dim: int | None = None, dtype: AnyDType | None = None) -> Tensor:
+    """`exp(self)`, scaled to sum to one along `dim`, after a cast to `dtype`."""
+    self = _converted(self, dtype)
+    x = real("softmax", "input", self)
+    return rounded(probabilities(x, _axes("softmax", dim, x)), self.dtype)
+
+
+def log_softmax(self: Tensor, dim: int | None = None, dtype: AnyDType | None = None) -> Tensor:
+    """The logarithm of `softmax`, finite even where that underflows."""
+    self = _converted(self, dtype)
+    x = real("log_softmax", "input", self)
+    return rounded(log_probabilities(x, _axes("log_softmax", dim, x)), self.dtype)
+
+
+def probabilities(x: Node, axes: Sequence[int], *, masked: bool = False) -> Node:
+    """The softmax of `x`. If `masked`, a row that is all -inf gives zeros instead of NaN."""
+    peak = build.reduce(x, Op.MAX, axes)
+    if masked:
+        hidden = peak.equals(float("-inf"))
+        peak = build.where(hidden, 0, peak)
+    powers = (x - build.spread(peak, axes, x.shape)).apply(Op.EXP)
+    share = 1 / total(powers, axes)
+    if masked:
+        share = build.where(hidden, 0, share)
+
+    def rule(g: Node, y: Node, _: Node) -> list[Node]:
+        return [y * (g - build.spread(total(g * y, axes), axes, y.shape))]
+
+    return differentiated(powers * build.spread(share, axes, x.shape), [x], rule)
+
+
+def log_probabilities(x: Node, axes: Sequence[int]) -> Node:
+    shifted, log_total = shifted_logits(x, axes)
+
+    def rule(g: Node, y: Node, _: Node) -> list[Node]:
+        return [g - y.apply(Op.EXP) * build.spread(total(g, axes), axes, y.shape)]
+
+    return differentiated(shifted - build.spread(log_total, axes, x.shape), [x], rule)
+
+
+def shifted_logits(x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
+    """`x` less its maximum, and the logarithm of the sum of the exponentials of that."""
+    shifted = x - build.spread(build.reduce(x, Op.MAX, axes), axes, x.shape)
+    return shifted, total(shifted.apply(Op.EXP), axes).apply(Op.LOG)
+
+
+def _converted(x: Tensor, dtype: AnyDType | None) -> Tensor:
+    return x if dtype is None else wrap(build.cast(node_of(x), as_dtype(dtype)))
+
+
+def _axes(name: str, dim: int | None, x: Node) -> tuple[int, ...]:
+    if dim is None:  # PyTorch's guess at where the channels are.
+        dim = 0 if len(x.shape) in (0, 1, 3) else 1
+    return axes_of(name, dim, x.shape)
