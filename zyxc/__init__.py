@@ -1,5 +1,6 @@
 """A tensor compiler that plans whole training steps from measured kernels."""
 
+from zyxc import nn, optim
 from zyxc.errors import (
     BackendError,
     DTypeError,
@@ -35,4 +36,6 @@ __all__ = [
     "ZyxcError",
     "ZyxcWarning",
     "jit",
+    "nn",
+    "optim",
 ]
