@@ -1,6 +1,6 @@
 """A tensor compiler that plans whole training steps from measured kernels."""
 
-from zyxc import nn, optim
+from zyxc import linalg, nn, optim
 from zyxc.errors import (
     BackendError,
     DTypeError,
@@ -14,6 +14,7 @@ from zyxc.errors import (
 )
 from zyxc.graph.dtypes import DType
 from zyxc.tensor.frozen import FrozenTape
+from zyxc.tensor.functional.einsum import einsum
 from zyxc.tensor.jit import jit
 from zyxc.tensor.tape import Tape
 from zyxc.tensor.tensor import Tensor
@@ -35,7 +36,9 @@ __all__ = [
     "Tensor",
     "ZyxcError",
     "ZyxcWarning",
+    "einsum",
     "jit",
+    "linalg",
     "nn",
     "optim",
 ]

@@ -4,15 +4,101 @@ A routine takes its input arrays and then its integer parameters, and returns on
 bad values in its result, for a check to raise on, and never raises itself.
 """
 
+import bisect
 from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
 from zyxc.graph.dtypes import Array
+
+Routine: TypeAlias = Callable[..., Array]
 
 
 def _argsort(values: Array, axis: int) -> Array:
     return np.argsort(values, axis=axis, kind="stable")
 
 
-ROUTINES: dict[str, Callable[..., Array]] = {"argsort": _argsort}
+def _batched(compute: Routine, on_failure: Routine | None = None) -> Routine:
+    """`compute` on a batch of matrices, with `on_failure` standing in for each that LAPACK refuses.
+
+    NumPy fails a whole batch for one bad matrix, so the matrices are then taken one by one.
+    """
+
+    def routine(matrices: Array, *others: Array) -> Array:
+        with np.errstate(all="ignore"):
+            try:
+                return compute(matrices, *others)
+            except np.linalg.LinAlgError:
+                assert on_failure is not None
+                if matrices.ndim == 2:
+                    return on_failure(matrices, *others)
+        return np.stack([routine(*one) for one in zip(matrices, *others, strict=True)])
+
+    return routine
+
+
+def _failed_cholesky(matrix: Array) -> Array:
+    """Ones on the diagonal up to the first pivot that is not positive, and NaN from there."""
+
+    def fails(pivot: int) -> bool:
+        try:
+            return bool(np.isnan(np.linalg.cholesky(matrix[: pivot + 1, : pivot + 1])).any())
+        except np.linalg.LinAlgError:
+            return True
+
+    marked = np.eye(len(matrix), dtype=matrix.dtype)
+    marked[bisect.bisect_left(range(len(matrix) - 1), True, key=fails) :] = np.nan
+    return marked
+
+
+def _solve(matrices: Array, right: Array) -> Array:
+    """The solutions, and one more column that is 1 for a singular matrix and otherwise 0."""
+    is_singular = np.zeros((*right.shape[:-1], 1), right.dtype)
+    return np.concatenate([np.linalg.solve(matrices, right), is_singular], axis=-1)
+
+
+def _failed_solve(matrix: Array, right: Array) -> Array:
+    return np.column_stack([np.full_like(right, np.nan), np.ones(len(matrix), right.dtype)])
+
+
+def _slogdet(matrices: Array) -> Array:
+    """The sign and the logarithm, along a new last axis."""
+    return np.stack(np.linalg.slogdet(matrices), axis=-1)
+
+
+def _cofactors(matrices: Array) -> Array:
+    """The gradient of the determinant."""
+    scale = np.expand_dims(np.linalg.det(matrices), (-2, -1))
+    return np.asarray(scale * np.linalg.inv(matrices).mT)
+
+
+def _singular_cofactors(matrix: Array) -> Array:
+    """By way of the singular values, each replaced by the product of the others."""
+    if not np.isfinite(matrix).all():
+        return np.full_like(matrix, np.nan)
+    left, values, right = np.linalg.svd(matrix)
+    others = np.where(np.eye(len(matrix), dtype=bool), 1, values).prod(axis=1)
+    return np.asarray(np.sign(np.linalg.det(left @ right)) * (left * others) @ right)
+
+
+def _eigh(matrices: Array) -> Array:
+    """A row of eigenvalues, above the eigenvectors."""
+    values, vectors = np.linalg.eigh(matrices)
+    return np.concatenate([values[..., None, :], vectors], axis=-2)
+
+
+def _failed_eigh(matrix: Array) -> Array:
+    return np.full((len(matrix) + 1, len(matrix)), np.nan, matrix.dtype)
+
+
+ROUTINES: dict[str, Routine] = {
+    "argsort": _argsort,
+    "cholesky": _batched(np.linalg.cholesky, _failed_cholesky),
+    "cofactors": _batched(_cofactors, _singular_cofactors),
+    "det": _batched(np.linalg.det),
+    "eigh": _batched(_eigh, _failed_eigh),
+    "eigvalsh": _batched(np.linalg.eigvalsh, lambda matrix: _failed_eigh(matrix)[0]),
+    "slogdet": _batched(_slogdet),
+    "solve": _batched(_solve, _failed_solve),
+}

@@ -41,12 +41,12 @@ def cross_entropy(
     labels = _Labels.of(name, target, x.shape, axis, ignore_index)
     shifted, log_total = shifted_logits(x, [axis])
 
-    def rule(g: Node, _: Node, x: Node) -> list[Node]:
+    def rule(g: Node, _: Node, x: Node, is_label: Node) -> list[Node | None]:
         predicted = probabilities(x, [axis])
-        error = build.where(labels.is_label, predicted - 1, predicted)
-        return [error * build.spread(g, [axis], x.shape)]
+        error = build.where(is_label, predicted - 1, predicted)
+        return [error * build.spread(g, [axis], x.shape), None]
 
-    losses = differentiated(log_total - labels.pick(shifted), [x], rule)
+    losses = differentiated(log_total - labels.pick(shifted), [x, labels.is_label], rule)
     shares = None if weights is None else labels.pick(weights)
     losses = _weighted(losses, shares)
     if label_smoothing:

@@ -78,9 +78,9 @@ def indices(name: str, tensor: Any, size: int, ignored: int | None = None) -> tu
     return checked_indices(build.where(kept, node, 0), size, name, wrap=False), kept
 
 
-def require_one_dtype(name: str, *nodes: Node) -> None:
-    if any(node.dtype is not nodes[0].dtype for node in nodes):
-        found = " and ".join(str(node.dtype) for node in nodes)
+def require_one_dtype(name: str, *operands: Node | Handle) -> None:
+    if any(one.dtype is not operands[0].dtype for one in operands):
+        found = " and ".join(str(one.dtype) for one in operands)
         raise DTypeError(f"{name} needs operands of one dtype, got {found}; cast with .to()")
 
 
@@ -143,9 +143,9 @@ def per_axis(name: str, role: str, value: Sizes, count: int, least: int) -> tupl
 
 def require_spatial(name: str, x: Node, count: int) -> None:
     """Require channels and `count` spatial axes, with or without a batch axis."""
-    if len(x.shape) not in (count + 1, count + 2):
+    if len(x.shape) not in (count + 1, count + 2) or not all(x.shape[-count:]):
         spatial = ", ".join(["depth", "height", "width"][-count:] if count > 1 else ["length"])
         raise ShapeError(
             f"{name} needs an input of shape (batch, channels, {spatial}) or "
-            f"(channels, {spatial}), got {x.shape}"
+            f"(channels, {spatial}) with no empty spatial axis, got {x.shape}"
         )

@@ -23,7 +23,10 @@ def rounded(node: Node, dtype: DType) -> Tensor:
 
 
 def differentiated(value: Node, sources: Sequence[Node], rule: gradients.GradientRule) -> Node:
-    """`value` with its own gradient rule, if a tape is there to ask for it."""
+    """`value` with its own gradient rule, if a tape is there to ask for it.
+
+    Graphs get copied onto other inputs, so a rule closes over no node: it takes each as a source.
+    """
     return gradients.with_gradient(value, sources, rule) if thread.open else value
 
 
@@ -42,6 +45,19 @@ def along(vector: Node, axis: int, shape: Shape) -> Node:
 
 def positions(count: int, dtype: DType = DType.I32) -> Node:
     return build.iota((count,), 0, dtype)
+
+
+def taken(x: Node, axis: int, index: Node) -> Node:
+    """The slices of `x` along `axis` that the vector `index` names."""
+    shape = build.resized(x.shape, axis, index.size)
+    return build.gather(x, along(index, axis, shape), axis)
+
+
+def diagonal(x: Node) -> Node:
+    """A view of the diagonal of the last two axes, which replaces them."""
+    *batch, rows, columns = x.shape
+    flat = build.reshape(x, (*batch, rows * columns))
+    return build.narrow(flat, len(batch), 0, min(rows, columns), columns + 1)
 
 
 def padded(x: Node, axis: int, before: int, after: int, fill: float = 0) -> Node:

@@ -1,0 +1,171 @@
+"""Connectionist temporal classification, unrolled over time.
+
+An alignment walks through states: blank, label 0, blank, label 1, ..., blank. Past the end of its
+input it can only stay in the last of them, so every sample is read off at the same final step.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from zyxc.errors import DTypeError, ShapeError
+from zyxc.graph import build
+from zyxc.graph.checks import check, checked_indices
+from zyxc.graph.dtypes import DType
+from zyxc.graph.node import Node, constant
+from zyxc.graph.ops import Op
+from zyxc.tensor.functional.losses import reduced
+from zyxc.tensor.functional.operands import operand, real
+from zyxc.tensor.functional.pieces import along, differentiated, padded, rounded, taken, total
+from zyxc.tensor.functional.softmaxes import probabilities
+from zyxc.tensor.handle import Handle
+
+if TYPE_CHECKING:
+    from zyxc.tensor.tensor import Tensor
+
+Lengths: TypeAlias = "Tensor | Sequence[int] | int"
+
+
+def ctc_loss(
+    self: Tensor,
+    targets: Tensor,
+    input_lengths: Lengths,
+    target_lengths: Lengths,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Tensor:
+    """The loss of log-probabilities (time, batch, classes) for labels, over all their alignments.
+
+    `targets` is (batch, longest), or all of the labels end to end. The gradient is the true one;
+    PyTorch's agrees with it once both have passed through `log_softmax`.
+    """
+    x = real("ctc_loss", "input", self)
+    if len(x.shape) not in (2, 3):
+        raise ShapeError(
+            f"ctc_loss needs log-probabilities of shape (time, batch, classes) or (time, classes), "
+            f"got {x.shape}"
+        )
+    steps, *batch, classes = x.shape
+    if not 0 <= blank < classes:
+        raise IndexError(f"ctc_loss: blank must be one of the {classes} classes, got {blank}")
+    samples = math.prod(batch)
+    durations = _lengths("input_lengths", input_lengths, samples, steps)
+    labels, counts = _labels(targets, target_lengths, samples, steps)
+    is_label = build.iota(labels.shape, 1, DType.I64) < along(counts, 0, labels.shape)
+    labels = checked_indices(build.where(is_label, labels, blank), classes, "ctc_loss", wrap=False)
+    states = build.pad(labels, 1, 1, 1 if labels.shape[1] else 0, blank, step=2)
+    is_last = build.iota(states.shape, 1, DType.I64).equals(along(counts * 2, 0, states.shape))
+
+    shape = (steps + 1, *states.shape)
+    x = build.pad(build.reshape(x, (steps, samples, classes)), 0, 0, 1)
+    emissions = build.where(
+        build.iota(shape, 0, DType.I64) < along(durations, 1, shape),
+        build.gather(x, build.expand(states, shape), 2),
+        build.expand(_only(is_last, x.dtype), shape),
+    )
+    losses = _losses(emissions, states, is_last, zero_infinity)
+    if reduction == "mean":
+        losses /= build.cast(counts.apply(Op.MAX, 1), losses.dtype)
+    return rounded(reduced("ctc_loss", build.reshape(losses, tuple(batch)), reduction), self.dtype)
+
+
+def _losses(emissions: Node, states: Node, is_last: Node, zero_infinity: bool) -> Node:
+    def sweep_forwards(emissions: Node, states: Node) -> list[Node]:
+        return _arrivals(emissions, states, build.iota(states.shape, 1, DType.I32).equals(0))
+
+    def rule(
+        g: Node, losses: Node, emissions: Node, states: Node, is_last: Node
+    ) -> list[Node | None]:
+        """Minus the chance that an alignment is in each state at each time."""
+        mirrored = build.flip(build.flip(emissions, 0), 2)
+        backwards = _arrivals(mirrored, build.flip(states, 1), build.flip(is_last, 1))
+        after = build.flip(build.concat(backwards[::-1], 0), 2)
+        before = build.concat(sweep_forwards(emissions, states), 0)
+        chance = (before + emissions + after + along(losses, 1, emissions.shape)).apply(Op.EXP)
+        return [chance * along(-g, 1, emissions.shape), None, None]
+
+    final = build.reshape(sweep_forwards(emissions, states)[-1], states.shape)
+    losses = -total(build.where(is_last, final, 0), [1])
+    if zero_infinity:
+        losses = build.where(losses.equals(math.inf), 0, losses)
+    return differentiated(losses, [emissions, states, is_last], rule)
+
+
+def _arrivals(emissions: Node, states: Node, is_first: Node) -> list[Node]:
+    """For each time, the log-probability of having come to each state, before it emits."""
+    shape = (1, *states.shape)
+    # A state is reached from two back, from one back, and from itself. The first of those skips a
+    # blank, which is allowed only between different labels.
+    may_skip = build.spread(states.apply(Op.NE, padded(states, 1, 2, -2)), [0, 3], (*shape, 3))
+    is_allowed = may_skip | (build.iota(may_skip.shape, 3, DType.I32) > 0)
+    score = build.reshape(_only(is_first, emissions.dtype), shape)
+    arrivals = []
+    for step in range(emissions.shape[0]):
+        origins = build.window(build.pad(score, 2, 2, 0, -math.inf), 2, 3)
+        arrivals.append(_log_total(build.where(is_allowed, origins, -math.inf)))
+        score = arrivals[-1] + build.narrow(emissions, 0, step, 1)
+    return arrivals
+
+
+def _only(is_possible: Node, dtype: DType) -> Node:
+    """The log-probability of what is either certain or impossible."""
+    return build.where(is_possible, constant(0, is_possible.shape, dtype), -math.inf)
+
+
+def _log_total(x: Node) -> Node:
+    """logsumexp over the last axis, with a gradient of zero where all is -inf."""
+    last = [len(x.shape) - 1]
+    peak = build.reduce(x, Op.MAX, last)
+    peak = build.where(peak.equals(-math.inf), 0, peak)
+    value = total((x - build.spread(peak, last, x.shape)).apply(Op.EXP), last).apply(Op.LOG) + peak
+    return differentiated(
+        value,
+        [x],
+        lambda g, _, x: [probabilities(x, last, masked=True) * build.spread(g, last, x.shape)],
+    )
+
+
+def _labels(targets: Tensor, lengths: Lengths, samples: int, steps: int) -> tuple[Node, Node]:
+    """A row of labels for each sample, and how many of them count."""
+    labels = _integers("targets", targets)
+    if len(labels.shape) == 2 and labels.shape[0] == samples:
+        return labels, _lengths("target_lengths", lengths, samples, labels.shape[1])
+    if len(labels.shape) != 1:
+        raise ShapeError(
+            f"ctc_loss needs targets of shape ({samples}, longest), or with one axis, "
+            f"got {labels.shape}"
+        )
+    counts = _lengths("target_lengths", lengths, samples, labels.size)
+    needed = total(counts, [0])
+    message = f"ctc_loss: target_lengths add up to {{}}, but targets has only {labels.size} labels"
+    counts = check(counts, needed > labels.size, ValueError, message, needed)
+    # One label more than there are steps already cannot be aligned, so no row needs more.
+    shape = (samples, min(labels.size, steps + 1))
+    index = along(build.scan(counts, Op.ADD, 0) - counts, 0, shape) + build.iota(
+        shape, 1, DType.I64
+    )
+    rows = build.reshape(taken(labels, 0, build.reshape(index, (index.size,))), shape)
+    return rows, counts.apply(Op.MIN, shape[1])
+
+
+def _lengths(role: str, given: Lengths, samples: int, longest: int) -> Node:
+    lengths = _integers(role, given if isinstance(given, Handle) else Handle(given))
+    if lengths.size != samples:
+        raise ShapeError(
+            f"ctc_loss needs one of {role} for each of {samples} samples, got {lengths.size}"
+        )
+    lengths = build.reshape(lengths, (samples,))
+    outside = (lengths < 0) | (lengths > longest)
+    culprit = build.reduce(build.where(outside, lengths, DType.I64.bounds[0]), Op.MAX, [0])
+    message = f"ctc_loss: {role} must be from 0 to {longest}, got {{}}"
+    return check(lengths, build.reduce(outside, Op.MAX, [0]), ValueError, message, culprit)
+
+
+def _integers(role: str, tensor: Handle) -> Node:
+    node = operand("ctc_loss", role, tensor)
+    if node.size and not node.dtype.is_integer:
+        raise DTypeError(f"ctc_loss needs integers as {role}, got {node.dtype}; cast with .to()")
+    return build.cast(node, DType.I64)
