@@ -13,9 +13,11 @@ from zyxc.errors import (
     ZyxcWarning,
 )
 from zyxc.graph.dtypes import DType
+from zyxc.tensor.conversion import from_dlpack
 from zyxc.tensor.frozen import FrozenTape
 from zyxc.tensor.functional.einsum import einsum
 from zyxc.tensor.jit import jit
+from zyxc.tensor.random import manual_seed
 from zyxc.tensor.tape import Tape
 from zyxc.tensor.tensor import Tensor
 
@@ -37,8 +39,10 @@ __all__ = [
     "ZyxcError",
     "ZyxcWarning",
     "einsum",
+    "from_dlpack",
     "jit",
     "linalg",
+    "manual_seed",
     "nn",
     "optim",
 ]

@@ -1,0 +1,73 @@
+"""Reading the dims, shapes and counts that ops are given."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from zyxc.errors import DTypeError, ShapeError
+from zyxc.graph import build
+from zyxc.graph.node import Node, Shape
+
+Ints: TypeAlias = int | Sequence[int]
+
+
+class AxisError(ShapeError, IndexError):
+    """A dim that the tensor lacks. PyTorch raises IndexError for it, so this is one too."""
+
+
+def integer(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise DTypeError(f"{name} needs an integer, got {value!r}; convert it with int()") from None
+
+
+def integers(name: str, given: Any) -> tuple[int, ...]:
+    """One integer, a sequence of them, or a `*args` tuple that holds either."""
+    if not isinstance(given, tuple | list | range):
+        return (integer(name, given),)
+    if len(given) == 1 and isinstance(given[0], tuple | list | range):
+        given = given[0]
+    return tuple([value if type(value) is int else integer(name, value) for value in given])
+
+
+def shape_of(name: str, given: Any) -> Shape:
+    shape = integers(name, given)
+    if shape and min(shape) < 0:
+        raise ShapeError(f"{name} got the shape {shape}; make every size 0 or more")
+    return shape
+
+
+def axis_of(name: str, dim: int, rank: int) -> int:
+    """`dim` counted from zero. As in PyTorch, a scalar takes the dims of a vector."""
+    count = rank or 1
+    dim = dim if type(dim) is int else integer(name, dim)
+    if not -count <= dim < count:
+        raise AxisError(
+            f"{name}: dim {dim} is out of range for {rank} axes; use {-count} to {count - 1}"
+        )
+    return dim % count
+
+
+def axes_of(name: str, dims: Any, rank: int) -> tuple[int, ...]:
+    """Distinct `dims` counted from zero, in the order given. A scalar has none."""
+    axes = tuple([axis_of(name, dim, rank) for dim in integers(name, dims)])
+    if len(set(axes)) < len(axes):
+        raise ShapeError(f"{name}: dims {dims} name an axis twice; give each axis once")
+    return axes if rank else ()
+
+
+def along(name: str, x: Node, dim: int) -> tuple[Node, int]:
+    """`x`, as a vector if it is a scalar, and its axis `dim`."""
+    return build.reshape(x, x.shape or (1,)), axis_of(name, dim, len(x.shape))
+
+
+def require_rank(name: str, shape: Shape, least: int) -> None:
+    if len(shape) < least:
+        raise ShapeError(
+            f"{name} needs at least {least} axes, got the shape {shape}; add one with unsqueeze"
+        )
+
+
+def without(shape: Shape, axis: int) -> Shape:
+    return shape[:axis] + shape[axis + 1 :]

@@ -1,0 +1,65 @@
+"""Diagonals and triangles of matrices."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from zyxc.errors import ShapeError
+from zyxc.graph import build
+from zyxc.graph.node import Node, Shape
+from zyxc.tensor.axes import axes_of, integer, require_rank
+from zyxc.tensor.creation import positions
+from zyxc.tensor.handle import node_of, wrap
+from zyxc.tensor.views import moved
+
+if TYPE_CHECKING:
+    from zyxc.tensor.tensor import Tensor
+
+
+def _offsets(shape: Shape) -> Node:
+    """The diagonal that each element of a stack of matrices lies on: column minus row."""
+    return positions(shape, len(shape) - 1) - positions(shape, len(shape) - 2)
+
+
+def _cut(name: str, shape: Shape, diagonal: int) -> int:
+    require_rank(name, shape, 2)
+    return max(-shape[-2], min(integer(name, diagonal), shape[-1]))
+
+
+def tril(self: Tensor, diagonal: int = 0) -> Tensor:
+    cut = _cut("tril", self.shape, diagonal)
+    return wrap(build.where(_offsets(self.shape) <= cut, node_of(self), 0))
+
+
+def triu(self: Tensor, diagonal: int = 0) -> Tensor:
+    cut = _cut("triu", self.shape, diagonal)
+    return wrap(build.where(_offsets(self.shape) >= cut, node_of(self), 0))
+
+
+def diagonal(self: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    require_rank("diagonal", self.shape, 2)
+    rank, offset = self.ndim, integer("diagonal", offset)
+    x = moved(node_of(self), axes_of("diagonal", (dim1, dim2), rank), [rank - 2, rank - 1])
+    *batch, rows, columns = x.shape
+    row, column = max(0, -offset), max(0, offset)
+    count = max(0, min(rows - row, columns - column))
+    flat = build.reshape(x, (*batch, rows * columns))
+    return wrap(build.narrow(flat, rank - 2, row * columns + column, count, columns + 1))
+
+
+def diag_embed(self: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    require_rank("diag_embed", self.shape, 1)
+    last, offset = self.ndim - 1, integer("diag_embed", offset)
+    by_column = build.pad(node_of(self), last, max(0, offset), max(0, -offset))
+    shape = (*by_column.shape, by_column.shape[last])
+    x = build.where(_offsets(shape).equals(offset), build.spread(by_column, [last], shape), 0)
+    return wrap(moved(x, [last, last + 1], axes_of("diag_embed", (dim1, dim2), len(shape))))
+
+
+def diag(self: Tensor, diagonal: int = 0) -> Tensor:
+    """The matrix with this vector on a diagonal, or that diagonal of this matrix."""
+    if self.ndim not in (1, 2):
+        raise ShapeError(
+            f"diag needs a vector or a matrix, got {self.shape}; use diagonal or diag_embed"
+        )
+    return diag_embed(self, diagonal) if self.ndim == 1 else self.diagonal(diagonal)

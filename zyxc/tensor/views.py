@@ -1,0 +1,249 @@
+"""Ops that only change how elements are addressed. Kernels read through them at no cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from zyxc.errors import ShapeError
+from zyxc.graph import build
+from zyxc.graph.dtypes import DType
+from zyxc.graph.node import Node, Shape
+from zyxc.tensor.axes import (
+    Ints,
+    along,
+    axes_of,
+    axis_of,
+    integer,
+    integers,
+    require_rank,
+    shape_of,
+    without,
+)
+from zyxc.tensor.conversion import bitcast
+from zyxc.tensor.handle import node_of, wrap
+
+if TYPE_CHECKING:
+    from zyxc.tensor.tensor import Tensor
+
+
+def _inferred(name: str, shape: Shape, source: Shape) -> Shape:
+    """`shape` with any -1 replaced, so that it has as many elements as `source`."""
+    size, complete = math.prod(source), shape
+    if shape.count(-1) == 1 and (known := -math.prod(shape)):
+        complete = build.resized(shape, shape.index(-1), size // known)
+    if math.prod(complete) != size or (complete and min(complete) < 0):
+        raise ShapeError(
+            f"{name} cannot arrange the {size} elements of {source} as {shape}; give sizes with "
+            "that product, of which one may be -1 if the others fix it"
+        )
+    return complete
+
+
+def reshape(self: Tensor, *shape: Ints) -> Tensor:
+    x = node_of(self)
+    return wrap(build.reshape(x, _inferred("reshape", integers("reshape", shape), x.shape)))
+
+
+def view(self: Tensor, *shape: Ints | DType) -> Tensor:
+    """`reshape`, or given a dtype, `bitcast`."""
+    if len(shape) == 1 and isinstance(shape[0], DType | np.dtype | type):
+        return bitcast(self, shape[0])
+    x = node_of(self)
+    return wrap(build.reshape(x, _inferred("view", integers("view", shape), x.shape)))
+
+
+def reshape_as(self: Tensor, other: Tensor) -> Tensor:
+    return reshape(self, other.shape)
+
+
+def flatten(self: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    shape = self.shape
+    first, last = (axis_of("flatten", dim, len(shape)) for dim in (start_dim, end_dim))
+    if first > last:
+        raise ShapeError(f"flatten: start_dim {start_dim} is after end_dim {end_dim}; swap them")
+    merged = (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :])
+    return wrap(build.reshape(node_of(self), merged))
+
+
+def unflatten(self: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    require_rank("unflatten", self.shape, 1)
+    shape, axis = self.shape, axis_of("unflatten", dim, self.ndim)
+    parts = _inferred("unflatten", integers("unflatten", sizes), (shape[axis],))
+    return wrap(build.reshape(node_of(self), shape[:axis] + parts + shape[axis + 1 :]))
+
+
+def squeeze(self: Tensor, dim: Ints | None = None, *more: int) -> Tensor:
+    rank = self.ndim
+    axes = range(rank) if dim is None else axes_of("squeeze", (dim, *more), rank)
+    shape = [size for axis, size in enumerate(self.shape) if size != 1 or axis not in axes]
+    return wrap(build.reshape(node_of(self), tuple(shape)))
+
+
+def unsqueeze(self: Tensor, dim: int) -> Tensor:
+    shape, axis = self.shape, axis_of("unsqueeze", dim, self.ndim + 1)
+    return wrap(build.reshape(node_of(self), (*shape[:axis], 1, *shape[axis:])))
+
+
+def expand(self: Tensor, *sizes: Ints) -> Tensor:
+    given = integers("expand", sizes)
+    added = len(given) - self.ndim
+    shape = [
+        self.shape[axis - added] if size == -1 and axis >= added >= 0 else size
+        for axis, size in enumerate(given)
+    ]
+    return wrap(build.expand(node_of(self), shape_of("expand", shape)))
+
+
+def expand_as(self: Tensor, other: Tensor) -> Tensor:
+    return expand(self, other.shape)
+
+
+def permute(self: Tensor, *dims: Ints) -> Tensor:
+    return wrap(build.permute(node_of(self), axes_of("permute", dims, self.ndim)))
+
+
+def transpose(self: Tensor, dim0: int, dim1: int) -> Tensor:
+    rank = self.ndim
+    first, second = axis_of("transpose", dim0, rank), axis_of("transpose", dim1, rank)
+    order = list(range(rank))
+    if rank:
+        order[first], order[second] = second, first
+    return wrap(build.permute(node_of(self), order))
+
+
+def reversed_axes(self: Tensor) -> Tensor:
+    return wrap(build.permute(node_of(self), reversed(range(self.ndim))))
+
+
+def t(self: Tensor) -> Tensor:
+    if self.ndim > 2:
+        raise ShapeError(f"t takes at most 2 axes, got {self.shape}; use transpose or .mT")
+    return reversed_axes(self)
+
+
+def transposed_matrices(self: Tensor) -> Tensor:
+    require_rank("mT", self.shape, 2)
+    return transpose(self, -2, -1)
+
+
+def moved(x: Node, sources: Sequence[int], destinations: Sequence[int]) -> Node:
+    """`x` with each source axis at its destination, and the others in their old order."""
+    order = [axis for axis in range(len(x.shape)) if axis not in sources]
+    for destination, source in sorted(zip(destinations, sources, strict=True)):
+        order.insert(destination, source)
+    return build.permute(x, order)
+
+
+def movedim(self: Tensor, source: Ints, destination: Ints) -> Tensor:
+    sources, destinations = (axes_of("movedim", dims, self.ndim) for dims in (source, destination))
+    if len(sources) != len(destinations):
+        raise ShapeError(f"movedim cannot move {source} to {destination}; give as many of each")
+    return wrap(moved(node_of(self), sources, destinations))
+
+
+def flip(self: Tensor, *dims: Ints) -> Tensor:
+    x = node_of(self)
+    for axis in axes_of("flip", dims, self.ndim):
+        x = build.flip(x, axis)
+    return wrap(x)
+
+
+def narrow(self: Tensor, dim: int, start: int, length: int) -> Tensor:
+    require_rank("narrow", self.shape, 1)
+    x, axis = along("narrow", node_of(self), dim)
+    size, first, count = x.shape[axis], integer("narrow", start), integer("narrow", length)
+    first += size if first < 0 else 0
+    if not 0 <= first <= first + count <= size:
+        raise IndexError(
+            f"narrow: {length} elements from {start} do not fit dim {dim} of {self.shape}; "
+            f"keep start + length within {size}"
+        )
+    return wrap(build.narrow(x, axis, first, count))
+
+
+def out_of_range(name: str, index: int, size: int, first: int) -> IndexError:
+    return IndexError(
+        f"{name}: index {index} is out of range for an axis of size {size}; "
+        f"use indices from {first} to {size - 1}"
+    )
+
+
+def sliver(name: str, x: Node, axis: int, index: int) -> Node:
+    """`x` at one `index` along `axis`, which stays with size one."""
+    size = x.shape[axis]
+    if not -size <= index < size:
+        raise out_of_range(name, index, size, -size)
+    return build.narrow(x, axis, index % size, 1)
+
+
+def select(self: Tensor, dim: int, index: int) -> Tensor:
+    require_rank("select", self.shape, 1)
+    x, axis = along("select", node_of(self), dim)
+    chosen = sliver("select", x, axis, integer("select", index))
+    return wrap(build.reshape(chosen, without(x.shape, axis)))
+
+
+def unbind(self: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    require_rank("unbind", self.shape, 1)
+    axis = axis_of("unbind", dim, self.ndim)
+    return tuple(select(self, axis, index) for index in range(self.shape[axis]))
+
+
+def iterate(self: Tensor) -> Iterator[Tensor]:
+    """The rows of the value that the tensor has now, whatever it is assigned meanwhile."""
+    count, rows = len(self), wrap(node_of(self))
+    return (select(rows, 0, index) for index in range(count))
+
+
+def split(self: Tensor, split_size: Ints, dim: int = 0) -> tuple[Tensor, ...]:
+    require_rank("split", self.shape, 1)
+    x, axis = along("split", node_of(self), dim)
+    size, counts = x.shape[axis], shape_of("split", split_size)
+    if not isinstance(split_size, Sequence) and counts[0]:
+        counts = tuple(min(counts[0], size - at) for at in range(0, size or 1, counts[0]))
+    if sum(counts) != size:
+        raise ShapeError(
+            f"split cannot cut dim {dim} of {self.shape} by {split_size}; "
+            f"give one size above zero, or sizes that add up to {size}"
+        )
+    parts, start = [], 0
+    for count in counts:
+        parts.append(wrap(build.narrow(x, axis, start, count)))
+        start += count
+    return tuple(parts)
+
+
+def _piece_count(name: str, count: int) -> int:
+    if integer(name, count) < 1:
+        raise ShapeError(f"{name} cannot make {count} pieces; ask for at least one")
+    return integer(name, count)
+
+
+def chunk(self: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    require_rank("chunk", self.shape, 1)
+    size, count = self.shape[axis_of("chunk", dim, self.ndim)], _piece_count("chunk", chunks)
+    return split(self, -(-size // count) if size else [0] * count, dim)
+
+
+def tensor_split(self: Tensor, indices_or_sections: Ints, dim: int = 0) -> tuple[Tensor, ...]:
+    require_rank("tensor_split", self.shape, 1)
+    x, axis = along("tensor_split", node_of(self), dim)
+    if not isinstance(indices_or_sections, Sequence):
+        count = _piece_count("tensor_split", indices_or_sections)
+        least, longer = divmod(x.shape[axis], count)
+        return split(self, [least + (piece < longer) for piece in range(count)], axis)
+    cuts = integers("tensor_split", indices_or_sections)
+    bounds = zip((None, *cuts), (*cuts, None), strict=True)
+    spans = (range(x.shape[axis])[start:stop] for start, stop in bounds)
+    return tuple(wrap(build.narrow(x, axis, span.start, len(span))) for span in spans)
+
+
+def unfold(self: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """Sliding windows along `dimension`, each laid out along a new last axis."""
+    x, axis = along("unfold", node_of(self), dimension)
+    windows = build.window(x, axis, integer("unfold", size), integer("unfold", step))
+    return wrap(windows if self.ndim else build.reshape(windows, (1,)))
