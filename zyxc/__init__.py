@@ -13,6 +13,7 @@ from zyxc.errors import (
     ZyxcWarning,
 )
 from zyxc.graph.dtypes import DType
+from zyxc.io import load_weights, save_weights
 from zyxc.tensor.conversion import from_dlpack
 from zyxc.tensor.frozen import FrozenTape
 from zyxc.tensor.functional.einsum import einsum
@@ -42,7 +43,9 @@ __all__ = [
     "from_dlpack",
     "jit",
     "linalg",
+    "load_weights",
     "manual_seed",
     "nn",
     "optim",
+    "save_weights",
 ]

@@ -4,7 +4,6 @@ Those that take `inplace` in PyTorch take it here. It permits reuse of the input
 the planner decides by itself; no tensor changes either way.
 """
 
-from zyxc.errors import ShapeError
 from zyxc.graph.dtypes import AnyDType
 from zyxc.nn.arguments import require_choice, require_sizes
 from zyxc.nn.module import Module
@@ -85,11 +84,7 @@ class PReLU(Module):
         self.weight = Maker.of(self, device, dtype).filled(init, num_parameters)
 
     def forward(self, x: Tensor) -> Tensor:
-        channels = self.num_parameters
-        if channels > 1 and x.shape[1:2] != (channels,):
-            raise ShapeError(f"PReLU needs {channels} channels on axis 1, got shape {x.shape}")
-        slope = self.weight.reshape((channels, *[1] * (x.ndim - 2)) if channels > 1 else ())
-        return Tensor.where(x > 0, x, x * slope)
+        return x.prelu(self.weight)
 
 
 class ELU(Module):

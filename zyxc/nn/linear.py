@@ -102,11 +102,7 @@ class Dropout(Module):
 
 
 class Dropout2d(Dropout):
-    """Dropout of whole channels of `(batch, channels, height, width)`."""
+    """Dropout of whole channels."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.ndim != 4:
-            raise ShapeError(f"Dropout2d needs (batch, channels, height, width), got {x.shape}")
-        if not self.training:
-            return x
-        return x * Tensor.ones(*x.shape[:2], 1, 1, dtype=x.dtype).dropout(self.p, True)
+        return x.dropout2d(self.p, self.training)

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from zyxc.errors import DTypeError, FormatError, ShapeError
+from zyxc.graph import build
 from zyxc.graph.dtypes import AnyDType, as_dtype
 from zyxc.graph.memory import allocate
 from zyxc.graph.node import Shape, form
-from zyxc.tensor.handle import as_state, from_array
+from zyxc.graph.ops import Op
+from zyxc.tensor.handle import as_state, from_array, node_of, view_of
 from zyxc.tensor.tensor import Tensor
 
 _NAMES_SHOWN = 8
@@ -38,7 +40,7 @@ def conformed(caller: str, name: str, value: Any, target: Tensor) -> Tensor:
     if isinstance(value, int | float | list | tuple):
         value = np.asarray(value)  # Python floats keep all their digits
     try:
-        tensor = Tensor(value)
+        tensor = value if isinstance(value, Tensor) else Tensor(value)
     except DTypeError as error:
         raise DTypeError(f"{caller}: {name}: {error}") from None
     if tensor.shape != target.shape:
@@ -51,7 +53,12 @@ def conformed(caller: str, name: str, value: Any, target: Tensor) -> Tensor:
             f"{caller}: {name} is {form(target.shape, target.dtype)}, but the value given for it "
             f"is {tensor.dtype}; cast it first if rounding is meant"
         )
-    return Tensor(tensor, target.dtype, target._node.device)
+    if tensor._node.op is Op.DATA:
+        build.contents(tensor._node)  # If its file cannot be read, fail before anything changes.
+    device = target._node.device
+    if tensor.dtype is target.dtype and device in (None, tensor._node.device):
+        return view_of(node_of(tensor))
+    return Tensor(tensor, target.dtype, device)
 
 
 def require_mapping(state: object) -> None:

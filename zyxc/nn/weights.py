@@ -26,11 +26,16 @@ class Maker(NamedTuple):
         return Parameter(value, self.dtype, self.device)
 
     def uniform(self, bound: float, *shape: int) -> Tensor:
-        return self.parameter(Tensor.uniform_(*shape, from_=-bound, to_=bound))
+        return self.parameter(
+            Tensor.uniform_(*shape, from_=-bound, to_=bound, dtype=self.dtype.accumulator)
+        )
 
     def for_fan_in(self, fan_in: int, *shape: int) -> Tensor:
         """PyTorch's default: Kaiming's uniform rule with a slope of √5."""
         return self.uniform(fan_in**-0.5 if fan_in else 0.0, *shape)
+
+    def xavier(self, rows: int, columns: int) -> Tensor:
+        return self.uniform((6 / (rows + columns)) ** 0.5, rows, columns)
 
     def filled(self, value: float, *shape: int) -> Tensor:
         return filled_state(value, shape, self.dtype, self.device)

@@ -60,12 +60,10 @@ def parsed(
     names = {number: state_names(options[group]) for number, group in groups.items()}
     keys += [state_key(number, name) for number in names for name in names[number]]
     require_keys([key for key in keys if key not in state], sorted(set(state) - set(keys)), _REMEDY)
-    saved = {
-        number: Saved(
-            group, {name: _array(state[state_key(number, name)]) for name in names[number]}
-        )
-        for number, group in groups.items()
-    }
+    saved = {}
+    for number, group in groups.items():
+        arrays = {name: _array(state[state_key(number, name)]) for name in names[number]}
+        saved[number] = Saved(group, arrays)
     return rates, options, saved
 
 
