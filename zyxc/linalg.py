@@ -13,16 +13,11 @@ from zyxc.graph.checks import check
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node, Shape
 from zyxc.graph.ops import Op
-from zyxc.tensor.functional.operands import (
-    common_shape,
-    operand,
-    real,
-    require_choice,
-    require_one_dtype,
-)
-from zyxc.tensor.functional.pieces import diagonal, differentiated, rounded, total
+from zyxc.tensor.functional.operands import real, require_choice, require_one_dtype
+from zyxc.tensor.functional.pieces import diagonal, rounded, total
 from zyxc.tensor.functional.products import multiplied
 from zyxc.tensor.handle import wrap
+from zyxc.tensor.promotion import array_node, broadcast_shapes, with_rule
 from zyxc.tensor.tensor import Tensor
 
 __all__ = ["cholesky", "det", "eigh", "eigvalsh", "inv", "logdet", "slogdet", "solve", "trace"]
@@ -40,7 +35,7 @@ class Eigensystem(NamedTuple):
 
 def trace(A: Tensor) -> Tensor:
     """The sum of the diagonal of each matrix."""
-    x = operand("trace", "input", A)
+    x = array_node("trace", A)
     if len(x.shape) < 2:
         raise ShapeError(f"trace needs matrices of shape (..., rows, columns), got {x.shape}")
     entries = diagonal(x if x.dtype.is_float else build.cast(x, DType.I64))
@@ -65,13 +60,13 @@ def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
         "positive (the leading minor of order {}); add a small multiple of the identity"
     )
     lower = check(lower, failed, LinAlgError, message, matrix, pivot, pivot + 1)
-    lower = differentiated(lower, [x], rule)
+    lower = with_rule(lower, [x], rule)
     return rounded(_transposed(lower) if upper else lower, A.dtype)
 
 
 def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
     """The `X` with `A @ X == B`, or `X @ A == B`. `B` may be a vector, or one for each matrix."""
-    x, given = _square("solve", A), real("solve", "right-hand side", B)
+    x, given = _square("solve", A), real("solve", B)
     require_one_dtype("solve", A, B)
     is_vector = left and (len(given.shape) == 1 or given.shape == x.shape[:-1])
     right = build.reshape(given, (*given.shape, 1)) if is_vector else given
@@ -123,7 +118,7 @@ def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
 
     x = _symmetric("eigvalsh", A, UPLO)
     values = build.call("eigvalsh", [x], x.shape[:-1], x.dtype)
-    return rounded(differentiated(_converged("eigvalsh", values, values), [x], rule), A.dtype)
+    return rounded(with_rule(_converged("eigvalsh", values, values), [x], rule), A.dtype)
 
 
 def _solved(x: Node, right: Node, checked_as: str | None = None) -> Node:
@@ -133,7 +128,7 @@ def _solved(x: Node, right: Node, checked_as: str | None = None) -> Node:
         back = _solved(_transposed(x), g)
         return [-_times(back, _transposed(solution)), back]
 
-    batch = common_shape("solve", x.shape[:-2], right.shape[:-2])
+    batch = broadcast_shapes("solve", [x.shape[:-2], right.shape[:-2]])
     rows, columns = right.shape[-2:]
     x, right = build.expand(x, (*batch, rows, rows)), build.expand(right, (*batch, rows, columns))
     packed = build.call("solve", [x, right], (*batch, rows, columns + 1), x.dtype)
@@ -144,7 +139,7 @@ def _solved(x: Node, right: Node, checked_as: str | None = None) -> Node:
             "add a small multiple of the identity, or remove dependent rows"
         )
         packed = check(packed, failed, LinAlgError, message, matrix)
-    return differentiated(build.narrow(packed, len(batch) + 1, 0, columns), [x, right], rule)
+    return with_rule(build.narrow(packed, len(batch) + 1, 0, columns), [x, right], rule)
 
 
 def _inverse(x: Node, checked_as: str | None = None) -> Node:
@@ -154,7 +149,7 @@ def _inverse(x: Node, checked_as: str | None = None) -> Node:
 
 def _determinant(x: Node) -> Node:
     value = build.call("det", [x], x.shape[:-2], x.dtype)
-    return differentiated(value, [x], lambda g, _, x: [_for_each_entry(g, x) * _cofactors(x)])
+    return with_rule(value, [x], lambda g, _, x: [_for_each_entry(g, x) * _cofactors(x)])
 
 
 def _cofactors(x: Node) -> Node:
@@ -165,12 +160,12 @@ def _cofactors(x: Node) -> Node:
         inverse = _transposed(_inverse(x))
         return [overlap * inverse - _times(cofactors, _transposed(g), inverse)]
 
-    return differentiated(build.call("cofactors", [x], x.shape, x.dtype), [x], rule)
+    return with_rule(build.call("cofactors", [x], x.shape, x.dtype), [x], rule)
 
 
 def _signed_logarithm(x: Node) -> tuple[Node, Node]:
     packed = build.call("slogdet", [x], (*x.shape[:-2], 2), x.dtype)
-    return _part(packed, -1, 0), differentiated(
+    return _part(packed, -1, 0), with_rule(
         _part(packed, -1, 1),
         [x],
         lambda g, _, x: [_for_each_entry(g, x) * _transposed(_inverse(x))],
@@ -195,7 +190,7 @@ def _eigensystem(x: Node) -> tuple[Node, Node]:
         return [_times(vectors, middle, _transposed(vectors))]
 
     packed = build.call("eigh", [x], build.resized(x.shape, rows, size + 1), x.dtype)
-    return unpacked(differentiated(_converged("eigh", packed, _part(packed, -2, 0)), [x], rule))
+    return unpacked(with_rule(_converged("eigh", packed, _part(packed, -2, 0)), [x], rule))
 
 
 def _converged(name: str, result: Node, values: Node) -> Node:
@@ -213,7 +208,7 @@ def _first(flags: Node) -> tuple[Node, Node, Node]:
 
 
 def _square(name: str, matrices: Tensor) -> Node:
-    x = real(name, "input", matrices)
+    x = real(name, matrices)
     if len(x.shape) < 2 or x.shape[-1] != x.shape[-2]:
         raise ShapeError(f"{name} needs square matrices of shape (..., n, n), got {x.shape}")
     return x

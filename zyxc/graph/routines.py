@@ -82,9 +82,20 @@ def _singular_cofactors(matrix: Array) -> Array:
     return np.asarray(np.sign(np.linalg.det(left @ right)) * (left * others) @ right)
 
 
+def _finite(matrices: Array) -> Array:
+    """LAPACK can return ordinary eigenvalues for a matrix that holds NaN, so refuse it first."""
+    if not np.isfinite(np.tril(matrices)).all():
+        raise np.linalg.LinAlgError
+    return matrices
+
+
+def _eigvalsh(matrices: Array) -> Array:
+    return np.linalg.eigvalsh(_finite(matrices))
+
+
 def _eigh(matrices: Array) -> Array:
     """A row of eigenvalues, above the eigenvectors."""
-    values, vectors = np.linalg.eigh(matrices)
+    values, vectors = np.linalg.eigh(_finite(matrices))
     return np.concatenate([values[..., None, :], vectors], axis=-2)
 
 
@@ -98,7 +109,7 @@ ROUTINES: dict[str, Routine] = {
     "cofactors": _batched(_cofactors, _singular_cofactors),
     "det": _batched(np.linalg.det),
     "eigh": _batched(_eigh, _failed_eigh),
-    "eigvalsh": _batched(np.linalg.eigvalsh, lambda matrix: _failed_eigh(matrix)[0]),
+    "eigvalsh": _batched(_eigvalsh, lambda matrix: _failed_eigh(matrix)[0]),
     "slogdet": _batched(_slogdet),
     "solve": _batched(_solve, _failed_solve),
 }

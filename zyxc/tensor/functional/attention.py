@@ -9,16 +9,11 @@ from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph import build
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node
-from zyxc.tensor.functional.operands import (
-    broadcast,
-    common_shape,
-    operand,
-    real,
-    require_one_dtype,
-)
+from zyxc.tensor.functional.operands import broadcast, real, require_one_dtype
 from zyxc.tensor.functional.pieces import product, rounded
 from zyxc.tensor.functional.softmaxes import probabilities
 from zyxc.tensor.handle import node_of, view_of
+from zyxc.tensor.promotion import array_node, broadcast_shapes
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -42,7 +37,7 @@ def scaled_dot_product_attention(
     that may attend to nothing gives zeros. With `enable_gqa`, neighbouring heads of the queries
     share a head of the keys and values.
     """
-    q, k, v = real(_NAME, "query", self), real(_NAME, "key", key), real(_NAME, "value", value)
+    q, k, v = real(_NAME, self), real(_NAME, key), real(_NAME, value)
     require_one_dtype(_NAME, self, key, value)
     _require_shapes(q, k, v, enable_gqa)
     if not 0 <= dropout_p <= 1:
@@ -51,7 +46,7 @@ def scaled_dot_product_attention(
     scores *= 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
     last = len(scores.shape) - 1
     if attn_mask is not None:
-        scores = _masked(scores, operand(_NAME, "attn_mask", attn_mask))
+        scores = _masked(scores, array_node(_NAME, attn_mask))
     if is_causal:
         row, column = (build.iota(scores.shape, axis, DType.I32) for axis in (last - 1, last))
         scores = build.where(column <= row, scores, -math.inf)
@@ -79,7 +74,7 @@ def _require_shapes(q: Node, k: Node, v: Node, grouped: bool) -> None:
             f"got {found}"
         )
     try:
-        common_shape(_NAME, q.shape[:-own], k.shape[:-own], v.shape[:-own])
+        broadcast_shapes(_NAME, [q.shape[:-own], k.shape[:-own], v.shape[:-own]])
     except ShapeError:
         raise ShapeError(
             f"{_NAME} needs batch and head axes that broadcast, got {found}"

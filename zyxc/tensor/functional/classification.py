@@ -4,13 +4,19 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from zyxc.errors import ShapeError
+from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph import build
-from zyxc.graph.node import Node, Shape
+from zyxc.graph.checks import checked_indices
+from zyxc.graph.dtypes import DType
+from zyxc.graph.node import Node, Shape, constant
+from zyxc.graph.ops import Op
 from zyxc.tensor.functional.losses import REDUCTIONS, reduced
-from zyxc.tensor.functional.operands import coefficients, indices, operand, real, require_choice
-from zyxc.tensor.functional.pieces import along, differentiated, rounded, total
+from zyxc.tensor.functional.operands import coefficients, real, require_choice
+from zyxc.tensor.functional.pieces import laid_along, rounded, total
 from zyxc.tensor.functional.softmaxes import log_probabilities, probabilities, shifted_logits
+from zyxc.tensor.handle import Handle, peek
+from zyxc.tensor.promotion import array_node, with_rule
+from zyxc.tensor.views import out_of_range
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -31,7 +37,7 @@ def cross_entropy(
         raise ValueError(f"{name}: label_smoothing must be from 0 to 1, got {label_smoothing}")
     x, axis, weights = _scores(name, self, weight, reduction)
     evenly = label_smoothing / max(1, x.shape[axis])
-    if operand(name, "target", target).dtype.is_float:
+    if array_node(name, target).dtype.is_float:
         wanted = _class_probabilities(target, x, ignore_index)
         if label_smoothing:
             wanted = wanted * (1 - label_smoothing) + evenly
@@ -46,7 +52,7 @@ def cross_entropy(
         error = build.where(is_label, predicted - 1, predicted)
         return [error * build.spread(g, [axis], x.shape), None]
 
-    losses = differentiated(log_total - labels.pick(shifted), [x, labels.is_label], rule)
+    losses = with_rule(log_total - labels.pick(shifted), [x, labels.is_label], rule)
     shares = None if weights is None else labels.pick(weights)
     losses = _weighted(losses, shares)
     if label_smoothing:
@@ -78,7 +84,7 @@ class _Labels(NamedTuple):
 
     @classmethod
     def of(cls, name: str, target: Tensor, shape: Shape, axis: int, ignored: int) -> _Labels:
-        labels, counts = indices(name, target, shape[axis], ignored)
+        labels, counts = _checked(name, target, shape[axis], ignored)
         samples = shape[:axis] + shape[axis + 1 :]
         if labels.shape != samples:
             raise ShapeError(
@@ -100,18 +106,40 @@ class _Labels(NamedTuple):
         return reduced(name, losses, "sum") / reduced(name, counted, "sum")
 
 
+def _checked(name: str, target: Tensor, classes: int, ignored: int) -> tuple[Node, Node]:
+    """The labels, checked now if they are at hand and on every replay, and which of them count."""
+    labels = array_node(name, target)
+    if not labels.dtype.is_integer:
+        raise DTypeError(f"{name} needs integer labels, got {labels.dtype}; cast with .long()")
+    known = peek(target) if isinstance(target, Handle) else target
+    if known is not None:
+        outside = known[((known < 0) | (known >= classes)) & (known != ignored)]
+        if outside.size:
+            raise out_of_range(name, int(outside.max()), classes, 0)
+    lowest, highest = labels.dtype.bounds
+    counts = constant(True, labels.shape, DType.Bool)
+    if lowest <= ignored <= highest:
+        counts = labels.apply(Op.NE, ignored)
+        labels = build.where(counts, labels, 0)
+    return checked_indices(labels, classes, name, wrap=False), counts
+
+
 def _scores(
     name: str, scores: Tensor, weight: Tensor | None, reduction: str
 ) -> tuple[Node, int, Node | None]:
     """The scores, their axis of classes, and the weight of each score."""
     require_choice(name, "reduction", reduction, REDUCTIONS)
-    x = real(name, "input", scores)
+    x = real(name, scores)
     if not x.shape:
         raise ShapeError(f"{name} needs scores of shape (batch, classes, ...), got a scalar")
     axis = min(1, len(x.shape) - 1)
     if weight is None:
         return x, axis, None
-    return x, axis, along(coefficients(name, "weight", weight, (x.shape[axis],), x), axis, x.shape)
+    return (
+        x,
+        axis,
+        laid_along(coefficients(name, "weight", weight, (x.shape[axis],), x), axis, x.shape),
+    )
 
 
 def _class_probabilities(target: Tensor, x: Node, ignore_index: int) -> Node:
@@ -125,7 +153,7 @@ def _class_probabilities(target: Tensor, x: Node, ignore_index: int) -> Node:
             f"cross_entropy: ignore_index={ignore_index} needs class indices as the target, "
             "not probabilities"
         )
-    return build.cast(real("cross_entropy", "target", target), x.dtype)
+    return build.cast(real("cross_entropy", target), x.dtype)
 
 
 def _weighted(x: Node, weights: Node | None) -> Node:

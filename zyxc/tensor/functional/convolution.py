@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING
 from zyxc.errors import ShapeError
 from zyxc.graph import build
 from zyxc.graph.node import Node
+from zyxc.tensor.axes import Ints
 from zyxc.tensor.functional.correlation import Correlation
 from zyxc.tensor.functional.operands import (
-    Sizes,
-    operand,
     per_axis,
     require_choice,
     require_one_dtype,
     require_spatial,
-    widened,
+    wide,
 )
-from zyxc.tensor.functional.pieces import along, rounded
+from zyxc.tensor.functional.pieces import laid_along, rounded
 from zyxc.tensor.functional.sliding import Slide, fitted
+from zyxc.tensor.promotion import array_node
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -29,9 +29,9 @@ def conv1d(
     self: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
     groups: int = 1,
 ) -> Tensor:
     """Correlate with a weight of shape (outputs, inputs / groups, length)."""
@@ -42,9 +42,9 @@ def conv2d(
     self: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
     groups: int = 1,
 ) -> Tensor:
     """Correlate with a weight of shape (outputs, inputs / groups, height, width)."""
@@ -55,9 +55,9 @@ def conv3d(
     self: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes | str = 0,
-    dilation: Sizes = 1,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
     groups: int = 1,
 ) -> Tensor:
     """Correlate with a weight of shape (outputs, inputs / groups, depth, height, width)."""
@@ -68,11 +68,11 @@ def conv_transpose1d(
     self: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes = 0,
-    output_padding: Sizes = 0,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
     groups: int = 1,
-    dilation: Sizes = 1,
+    dilation: Ints = 1,
 ) -> Tensor:
     """The adjoint of `conv1d`, for a weight (inputs, outputs / groups, length)."""
     return _transpose(1, self, weight, bias, stride, padding, output_padding, groups, dilation)
@@ -82,11 +82,11 @@ def conv_transpose2d(
     self: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes = 0,
-    output_padding: Sizes = 0,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
     groups: int = 1,
-    dilation: Sizes = 1,
+    dilation: Ints = 1,
 ) -> Tensor:
     """The adjoint of `conv2d`, for a weight (inputs, outputs / groups, height, width)."""
     return _transpose(2, self, weight, bias, stride, padding, output_padding, groups, dilation)
@@ -96,11 +96,11 @@ def conv_transpose3d(
     self: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Sizes = 1,
-    padding: Sizes = 0,
-    output_padding: Sizes = 0,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
     groups: int = 1,
-    dilation: Sizes = 1,
+    dilation: Ints = 1,
 ) -> Tensor:
     """The adjoint of `conv3d`, for a weight (inputs, outputs / groups, depth, height, width)."""
     return _transpose(3, self, weight, bias, stride, padding, output_padding, groups, dilation)
@@ -111,9 +111,9 @@ def _convolve(
     source: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    stride: Sizes,
-    padding: Sizes | str,
-    dilation: Sizes,
+    stride: Ints,
+    padding: Ints | str,
+    dilation: Ints,
     groups: int,
 ) -> Tensor:
     name = f"conv{count}d"
@@ -144,11 +144,11 @@ def _transpose(
     source: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    stride: Sizes,
-    padding: Sizes,
-    output_padding: Sizes,
+    stride: Ints,
+    padding: Ints,
+    output_padding: Ints,
     groups: int,
-    dilation: Sizes,
+    dilation: Ints,
 ) -> Tensor:
     name = f"conv_transpose{count}d"
     x, kernel = _operands(name, count, source, weight, groups)
@@ -181,7 +181,7 @@ def _transpose(
 def _operands(
     name: str, count: int, source: Tensor, weight: Tensor, groups: int
 ) -> tuple[Node, Node]:
-    x, kernel = operand(name, "input", source), operand(name, "weight", weight)
+    x, kernel = array_node(name, source), array_node(name, weight)
     require_one_dtype(name, x, kernel)
     require_spatial(name, x, count)
     if len(kernel.shape) != count + 2 or not all(kernel.shape[2:]):
@@ -219,9 +219,9 @@ def _applied(
     """Split the channels into groups, contract, join them again and add the bias."""
     count, dtype = len(slides), x.dtype
     if bias is not None:
-        offset = operand(name, "bias", bias)
+        offset = array_node(name, bias)
         require_one_dtype(name, x, offset)
-        x, kernel = widened(x), widened(kernel)
+        x, kernel = wide(x), wide(kernel)
     batch, channels = x.shape[: -count - 1], x.shape[-count - 1]
     split = (groups,) if groups > 1 else ()
     result = contraction(
@@ -237,5 +237,5 @@ def _applied(
                 f"{name} needs a bias of shape ({outputs},), one for each output channel, "
                 f"got {offset.shape}"
             )
-        result += along(widened(offset), len(batch), result.shape)
+        result += laid_along(wide(offset), len(batch), result.shape)
     return rounded(result, dtype)

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from zyxc.graph import build
 from zyxc.graph.node import Node, constant
-from zyxc.tensor.functional.pieces import differentiated
 from zyxc.tensor.functional.sliding import Slide, windows_of
+from zyxc.tensor.promotion import with_rule
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Correlation:
     def output(self, x: Node, weight: Node) -> Node:
         windows, weights, outputs = self._labels()
         value = build.contract(windows_of(x, self.slides), windows, weight, weights, outputs)
-        return differentiated(
+        return with_rule(
             value, [x, weight], lambda g, _, x, w: [self.input(g, w), self.weight(x, g)]
         )
 
@@ -38,7 +38,7 @@ class Correlation:
         """The gradient of the weight, given that of the `output`."""
         windows, weights, outputs = self._labels()
         value = build.contract(output, outputs, windows_of(x, self.slides), windows, weights)
-        return differentiated(
+        return with_rule(
             value, [x, output], lambda g, _, x, y: [self.input(y, g), self.output(x, g)]
         )
 
@@ -54,7 +54,7 @@ class Correlation:
         value = build.reshape(value, (*value.shape[:first], *whole))
         for axis, slide in enumerate(self.slides, first):
             value = build.narrow(value, axis, 0, slide.length)
-        return differentiated(
+        return with_rule(
             value, [output, weight], lambda g, _, y, w: [self.output(g, w), self.weight(g, y)]
         )
 

@@ -17,10 +17,11 @@ from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node, constant
 from zyxc.graph.ops import Op
 from zyxc.tensor.functional.losses import reduced
-from zyxc.tensor.functional.operands import operand, real
-from zyxc.tensor.functional.pieces import along, differentiated, padded, rounded, taken, total
+from zyxc.tensor.functional.operands import real
+from zyxc.tensor.functional.pieces import laid_along, padded, rounded, taken, total
 from zyxc.tensor.functional.softmaxes import probabilities
 from zyxc.tensor.handle import Handle
+from zyxc.tensor.promotion import array_node, with_rule
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -42,7 +43,7 @@ def ctc_loss(
     `targets` is (batch, longest), or all of the labels end to end. The gradient is the true one;
     PyTorch's agrees with it once both have passed through `log_softmax`.
     """
-    x = real("ctc_loss", "input", self)
+    x = real("ctc_loss", self)
     if len(x.shape) not in (2, 3):
         raise ShapeError(
             f"ctc_loss needs log-probabilities of shape (time, batch, classes) or (time, classes), "
@@ -54,15 +55,15 @@ def ctc_loss(
     samples = math.prod(batch)
     durations = _lengths("input_lengths", input_lengths, samples, steps)
     labels, counts = _labels(targets, target_lengths, samples, steps)
-    is_label = build.iota(labels.shape, 1, DType.I64) < along(counts, 0, labels.shape)
+    is_label = build.iota(labels.shape, 1, DType.I64) < laid_along(counts, 0, labels.shape)
     labels = checked_indices(build.where(is_label, labels, blank), classes, "ctc_loss", wrap=False)
     states = build.pad(labels, 1, 1, 1 if labels.shape[1] else 0, blank, step=2)
-    is_last = build.iota(states.shape, 1, DType.I64).equals(along(counts * 2, 0, states.shape))
+    is_last = build.iota(states.shape, 1, DType.I64).equals(laid_along(counts * 2, 0, states.shape))
 
     shape = (steps + 1, *states.shape)
     x = build.pad(build.reshape(x, (steps, samples, classes)), 0, 0, 1)
     emissions = build.where(
-        build.iota(shape, 0, DType.I64) < along(durations, 1, shape),
+        build.iota(shape, 0, DType.I64) < laid_along(durations, 1, shape),
         build.gather(x, build.expand(states, shape), 2),
         build.expand(_only(is_last, x.dtype), shape),
     )
@@ -84,14 +85,14 @@ def _losses(emissions: Node, states: Node, is_last: Node, zero_infinity: bool) -
         backwards = _arrivals(mirrored, build.flip(states, 1), build.flip(is_last, 1))
         after = build.flip(build.concat(backwards[::-1], 0), 2)
         before = build.concat(sweep_forwards(emissions, states), 0)
-        chance = (before + emissions + after + along(losses, 1, emissions.shape)).apply(Op.EXP)
-        return [chance * along(-g, 1, emissions.shape), None, None]
+        chance = (before + emissions + after + laid_along(losses, 1, emissions.shape)).apply(Op.EXP)
+        return [chance * laid_along(-g, 1, emissions.shape), None, None]
 
     final = build.reshape(sweep_forwards(emissions, states)[-1], states.shape)
     losses = -total(build.where(is_last, final, 0), [1])
     if zero_infinity:
         losses = build.where(losses.equals(math.inf), 0, losses)
-    return differentiated(losses, [emissions, states, is_last], rule)
+    return with_rule(losses, [emissions, states, is_last], rule)
 
 
 def _arrivals(emissions: Node, states: Node, is_first: Node) -> list[Node]:
@@ -121,7 +122,7 @@ def _log_total(x: Node) -> Node:
     peak = build.reduce(x, Op.MAX, last)
     peak = build.where(peak.equals(-math.inf), 0, peak)
     value = total((x - build.spread(peak, last, x.shape)).apply(Op.EXP), last).apply(Op.LOG) + peak
-    return differentiated(
+    return with_rule(
         value,
         [x],
         lambda g, _, x: [probabilities(x, last, masked=True) * build.spread(g, last, x.shape)],
@@ -144,7 +145,7 @@ def _labels(targets: Tensor, lengths: Lengths, samples: int, steps: int) -> tupl
     counts = check(counts, needed > labels.size, ValueError, message, needed)
     # One label more than there are steps already cannot be aligned, so no row needs more.
     shape = (samples, min(labels.size, steps + 1))
-    index = along(build.scan(counts, Op.ADD, 0) - counts, 0, shape) + build.iota(
+    index = laid_along(build.scan(counts, Op.ADD, 0) - counts, 0, shape) + build.iota(
         shape, 1, DType.I64
     )
     rows = build.reshape(taken(labels, 0, build.reshape(index, (index.size,))), shape)
@@ -165,7 +166,7 @@ def _lengths(role: str, given: Lengths, samples: int, longest: int) -> Node:
 
 
 def _integers(role: str, tensor: Handle) -> Node:
-    node = operand("ctc_loss", role, tensor)
+    node = array_node("ctc_loss", tensor)
     if node.size and not node.dtype.is_integer:
         raise DTypeError(f"ctc_loss needs integers as {role}, got {node.dtype}; cast with .to()")
     return build.cast(node, DType.I64)

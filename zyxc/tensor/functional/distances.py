@@ -9,33 +9,27 @@ from zyxc.errors import ShapeError
 from zyxc.graph import build
 from zyxc.graph.node import Node
 from zyxc.graph.ops import Op
+from zyxc.tensor.axes import Ints, axes_of
 from zyxc.tensor.functional.losses import reduced
-from zyxc.tensor.functional.operands import (
-    Sizes,
-    axes_of,
-    broadcast,
-    common_shape,
-    operand,
-    real,
-    require_one_dtype,
-)
+from zyxc.tensor.functional.operands import broadcast, real, require_one_dtype
 from zyxc.tensor.functional.pieces import rounded, total
 from zyxc.tensor.handle import node_of, view_of
+from zyxc.tensor.promotion import array_node, broadcast_shapes
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
 
 
-def normalize(self: Tensor, p: float = 2.0, dim: Sizes = 1, eps: float = 1e-12) -> Tensor:
+def normalize(self: Tensor, p: float = 2.0, dim: Ints = 1, eps: float = 1e-12) -> Tensor:
     """Divide by the `p`-norm along `dim`, or by `eps` if that is larger."""
-    x = real("normalize", "input", self)
-    return rounded(_unit(x, p, axes_of("normalize", dim, x.shape), eps), self.dtype)
+    x = real("normalize", self)
+    return rounded(_unit(x, p, axes_of("normalize", dim, len(x.shape)), eps), self.dtype)
 
 
 def cosine_similarity(self: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between vectors along `dim`."""
     first, second = _alike("cosine_similarity", self, x2)
-    axes = axes_of("cosine_similarity", dim, first.shape)
+    axes = axes_of("cosine_similarity", dim, len(first.shape))
     return rounded(
         total(_unit(first, 2, axes, eps) * _unit(second, 2, axes, eps), axes), self.dtype
     )
@@ -65,7 +59,7 @@ def cosine_embedding_loss(
     last = [len(first.shape) - 1]
     squares = (total(first * first, last) + 1e-12) * (total(second * second, last) + 1e-12)
     cosine = total(first * second, last) / squares.apply(Op.SQRT)
-    sign = build.cast(operand(name, "target", target), cosine.dtype)
+    sign = build.cast(array_node(name, target), cosine.dtype)
     sign = broadcast(name, "target", sign, cosine.shape)
     apart = build.where(sign.equals(-1), _at_least(cosine - margin, 0), 0)
     losses = build.where(sign.equals(1), 1 - cosine, apart)
@@ -96,9 +90,9 @@ def triplet_margin_loss(
 
 
 def _alike(name: str, *tensors: Tensor) -> list[Node]:
-    nodes = [real(name, "input", tensor) for tensor in tensors]
+    nodes = [real(name, tensor) for tensor in tensors]
     require_one_dtype(name, *tensors)
-    shape = common_shape(name, *(node.shape for node in nodes))
+    shape = broadcast_shapes(name, [node.shape for node in nodes])
     return [build.expand(node, shape) for node in nodes]
 
 

@@ -13,8 +13,9 @@ import numpy as np
 from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph import build
 from zyxc.graph.node import Node, Shape
-from zyxc.tensor.functional.operands import operand, require_one_dtype, widened
+from zyxc.tensor.functional.operands import require_one_dtype, wide
 from zyxc.tensor.functional.pieces import diagonal, rounded, total
+from zyxc.tensor.promotion import array_node
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -36,14 +37,13 @@ def einsum(equation: str, *operands: Tensor | Sequence[Tensor]) -> Tensor:
             f"einsum needs an equation such as 'ij,jk->ik' first, got {type(equation).__name__}"
         )
     given = operands[0] if len(operands) == 1 and isinstance(operands[0], Sequence) else operands
-    nodes = [operand("einsum", "operand", tensor) for tensor in given]
+    nodes = [array_node("einsum", tensor) for tensor in given]
     inputs, output = _parsed(equation, tuple(len(node.shape) for node in nodes))
     require_one_dtype("einsum", *nodes)
     dtype = nodes[0].dtype
     sizes = _sizes(equation, inputs, nodes)
     terms = [
-        _plain(_Term(widened(node), labels), sizes)
-        for node, labels in zip(nodes, inputs, strict=True)
+        _plain(_Term(wide(node), labels), sizes) for node, labels in zip(nodes, inputs, strict=True)
     ]
     for step in _order(tuple((term.labels, term.node.shape) for term in terms), output):
         joined, *others = [terms.pop(at) for at in sorted(step, reverse=True)][::-1]

@@ -8,9 +8,11 @@ from zyxc.errors import ShapeError
 from zyxc.graph import build
 from zyxc.graph.dtypes import DType
 from zyxc.graph.ops import Op
-from zyxc.tensor.functional.operands import broadcast, indices, operand, real
-from zyxc.tensor.functional.pieces import along, differentiated, rounded, taken
+from zyxc.tensor.functional.operands import broadcast, real
+from zyxc.tensor.functional.pieces import laid_along, rounded, taken
 from zyxc.tensor.handle import wrap
+from zyxc.tensor.indexing import valid_indices
+from zyxc.tensor.promotion import array_node, with_rule
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
 
 def embedding(self: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
     """The rows of `weight` that `self` names. Row `padding_idx` gets no gradient."""
-    table = operand("embedding", "weight", weight)
+    table = array_node("embedding", weight)
     if len(table.shape) != 2:
         raise ShapeError(
             f"embedding needs a weight of shape (tokens, width), got {table.shape}; "
@@ -30,12 +32,12 @@ def embedding(self: Tensor, weight: Tensor, padding_idx: int | None = None) -> T
             f"embedding: padding_idx {padding_idx} is out of range for {count} rows; "
             f"use {-count} to {count - 1}"
         )
-    ids, _ = indices("embedding", self, count)
+    ids = valid_indices("embedding", self, count)
     ids = build.reshape(ids, (ids.size,))
     rows = taken(table, 0, ids)
     if padding_idx is not None:
-        is_padding = along(ids.equals(padding_idx % count), 0, rows.shape)
-        rows = differentiated(
+        is_padding = laid_along(ids.equals(padding_idx % count), 0, rows.shape)
+        rows = with_rule(
             rows, [rows, is_padding], lambda g, _, __, skip: [build.where(skip, 0, g), None]
         )
     return wrap(build.reshape(rows, (*self.shape, width)))
@@ -53,7 +55,7 @@ def rotary_embedding(
     `positions` is that of the first token, or a tensor that broadcasts to (..., length). A feature
     pairs with the one half the width away, or with its neighbour if `interleaved`.
     """
-    x = real("rotary_embedding", "input", self)
+    x = real("rotary_embedding", self)
     if len(x.shape) < 2 or x.shape[-1] % 2:
         raise ShapeError(
             f"rotary_embedding needs an input of shape (..., length, width) with an even width, "
@@ -65,7 +67,7 @@ def rotary_embedding(
     if isinstance(positions, int):
         places = build.iota((tokens[-1],), 0, DType.I64) + positions
     else:
-        places = operand("rotary_embedding", "positions", positions)
+        places = array_node("rotary_embedding", positions)
         broadcast("rotary_embedding", "tensor of positions", places, tuple(tokens))
 
     pairs = (width // 2, 2) if interleaved else (2, width // 2)

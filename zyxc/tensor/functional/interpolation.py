@@ -13,9 +13,11 @@ from zyxc.graph import build
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node, Shape
 from zyxc.graph.ops import Op
-from zyxc.tensor.functional.operands import Sizes, operand, per_axis, real, require_choice
-from zyxc.tensor.functional.pieces import along, positions, rounded, taken
+from zyxc.tensor.axes import Ints
+from zyxc.tensor.functional.operands import per_axis, real, require_choice
+from zyxc.tensor.functional.pieces import laid_along, rounded, taken
 from zyxc.tensor.functional.pooling import adaptive_mean
+from zyxc.tensor.promotion import array_node
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -28,7 +30,7 @@ _CUBIC_SLOPE = -0.75
 
 def interpolate(
     self: Tensor,
-    size: Sizes | None = None,
+    size: Ints | None = None,
     scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
@@ -36,7 +38,7 @@ def interpolate(
     antialias: bool = False,
 ) -> Tensor:
     """Resize the axes after (batch, channels) to `size`, or by `scale_factor`."""
-    x = (operand if mode in _NEAREST else real)("interpolate", "input", self)
+    x = (array_node if mode in _NEAREST else real)("interpolate", self)
     _require_mode(x, mode, align_corners, antialias)
     sizes, factors = _sizes(x.shape[2:], size, scale_factor)
     if mode == "area":
@@ -69,7 +71,7 @@ def _require_mode(x: Node, mode: str, align_corners: bool | None, antialias: boo
 
 
 def _sizes(
-    lengths: Shape, size: Sizes | None, scale_factor: float | Sequence[float] | None
+    lengths: Shape, size: Ints | None, scale_factor: float | Sequence[float] | None
 ) -> tuple[Shape, Sequence[float]]:
     """The new size of each axis, and its factor if factors were given."""
     count = len(lengths)
@@ -95,7 +97,7 @@ def _nearest(x: Node, axis: int, size: int, spacing: float, centred: bool) -> No
         copies = (*x.shape[: axis + 1], size // length, *x.shape[axis + 1 :])
         repeated = build.spread(x, [axis + 1], copies)
         return build.reshape(repeated, build.resized(x.shape, axis, size))
-    place = positions(size, DType.F64 if x.dtype is DType.F64 else DType.F32)
+    place = build.iota((size,), 0, DType.F64 if x.dtype is DType.F64 else DType.F32)
     return taken(x, axis, build.cast((place + 0.5 if centred else place) * spacing, DType.I32))
 
 
@@ -107,9 +109,9 @@ def _blended(
     if size == length and (spacing == 1 or not cubic):
         return x
     if align_corners:
-        place = positions(size, x.dtype) * ((length - 1) / (size - 1) if size > 1 else 0)
+        place = build.iota((size,), 0, x.dtype) * ((length - 1) / (size - 1) if size > 1 else 0)
     else:
-        place = (positions(size, x.dtype) + 0.5) * spacing - 0.5
+        place = (build.iota((size,), 0, x.dtype) + 0.5) * spacing - 0.5
     if not cubic:
         place = place.apply(Op.MAX, 0)
     floor = place.apply(Op.FLOOR)
@@ -119,7 +121,7 @@ def _blended(
         weights = {-1: _far(past + 1), 0: _near(past), 1: _near(1 - past), 2: _far(2 - past)}
     shape = build.resized(x.shape, axis, size)
     terms = (
-        taken(x, axis, index + offset) * along(weight, axis, shape)
+        taken(x, axis, index + offset) * laid_along(weight, axis, shape)
         for offset, weight in weights.items()
     )
     return functools.reduce(operator.add, terms)

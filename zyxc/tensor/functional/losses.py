@@ -11,14 +11,10 @@ from zyxc.graph.checks import check
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node
 from zyxc.graph.ops import Op
-from zyxc.tensor.functional.operands import (
-    broadcast,
-    common_shape,
-    operand,
-    real,
-    require_choice,
-)
-from zyxc.tensor.functional.pieces import average, differentiated, rounded, total
+from zyxc.tensor.functional.operands import broadcast, require_choice
+from zyxc.tensor.functional.pieces import average, rounded, total
+from zyxc.tensor.mathematics import log_of_sum
+from zyxc.tensor.promotion import aligned, array_node, require_float, result_type, with_rule
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -79,7 +75,7 @@ def binary_cross_entropy(
         return [g * (x - wanted) / (x * (1 - x)).apply(Op.MAX, _LOWEST_VARIANCE), g * (miss - hit)]
 
     hit, miss = logarithms(x)
-    losses = differentiated((wanted - 1) * miss - wanted * hit, [x, wanted], rule)
+    losses = with_rule((wanted - 1) * miss - wanted * hit, [x, wanted], rule)
     return rounded(reduced(name, _scaled(name, losses, "weight", weight), reduction), dtype)
 
 
@@ -104,7 +100,7 @@ def kl_div(
 ) -> Tensor:
     """The divergence of log-probabilities from `target`. Its definition is "batchmean"."""
     require_choice("kl_div", "reduction", reduction, (*REDUCTIONS, "batchmean"))
-    x, wanted, dtype = _broadcast_pair("kl_div", self, target, warn=False)
+    x, wanted, dtype = _pair("kl_div", self, target)
     if log_target:
         losses = wanted.apply(Op.EXP) * (wanted - x)
     else:
@@ -123,42 +119,38 @@ def reduced(name: str, losses: Node, reduction: str) -> Node:
 
 
 def _pair(name: str, prediction: Tensor, target: Tensor) -> tuple[Node, Node, DType]:
-    """Both in the type to compute in, and the type of the result."""
-    x, wanted = real(name, "input", prediction), operand(name, "target", target)
-    dtype = operand(name, "input", prediction).dtype
-    if wanted.dtype.is_float and wanted.dtype is not dtype:
-        dtype = DType.F64 if DType.F64 in (dtype, wanted.dtype) else DType.F32
-    return build.cast(x, dtype.accumulator), build.cast(wanted, dtype.accumulator), dtype
+    """Both in one shape and in the type to compute in, and the type of the result."""
+    terms = array_node(name, prediction), array_node(name, target)
+    dtype = result_type(terms)
+    require_float(name, dtype)
+    x, wanted = aligned(name, terms, dtype.accumulator)
+    return x, wanted, dtype
 
 
-def _broadcast_pair(
-    name: str, prediction: Tensor, target: Tensor, *, warn: bool = True
-) -> tuple[Node, Node, DType]:
+def _broadcast_pair(name: str, prediction: Tensor, target: Tensor) -> tuple[Node, Node, DType]:
     x, wanted, dtype = _pair(name, prediction, target)
-    shape = common_shape(name, x.shape, wanted.shape)
-    if warn and x.shape != wanted.shape:
+    if prediction.shape != target.shape:
         warnings.warn(
-            f"{name} broadcasts an input of shape {x.shape} and a target of shape {wanted.shape} "
-            f"to {shape}, which is seldom meant; give them one shape",
+            f"{name} broadcasts an input of shape {prediction.shape} and a target of shape "
+            f"{target.shape} to {x.shape}, which is seldom meant; give them one shape",
             stacklevel=3,
         )
-    return build.expand(x, shape), build.expand(wanted, shape), dtype
+    return x, wanted, dtype
 
 
 def _equal_pair(name: str, prediction: Tensor, target: Tensor) -> tuple[Node, Node, DType]:
-    x, wanted, dtype = _pair(name, prediction, target)
-    if x.shape != wanted.shape:
+    if prediction.shape != array_node(name, target).shape:
         raise ShapeError(
-            f"{name} needs an input and a target of one shape, got {x.shape} and {wanted.shape}; "
-            "reshape one"
+            f"{name} needs an input and a target of one shape, got {prediction.shape} and "
+            f"{target.shape}; reshape one"
         )
-    return x, wanted, dtype
+    return _pair(name, prediction, target)
 
 
 def _scaled(name: str, x: Node, role: str, factor: Tensor | None) -> Node:
     if factor is None:
         return x
-    return x * broadcast(name, role, build.cast(operand(name, role, factor), x.dtype), x.shape)
+    return x * broadcast(name, role, build.cast(array_node(name, factor), x.dtype), x.shape)
 
 
 def _probability(x: Node, role: str, remedy: str) -> Node:
@@ -176,10 +168,8 @@ def _huber(error: Node, delta: float) -> Node:
 
     size = error.apply(Op.ABS)
     value = build.where(size < delta, error * error * 0.5, (size - 0.5 * delta) * delta)
-    return differentiated(value, [error], rule)
+    return with_rule(value, [error], rule)
 
 
 def _softplus(x: Node) -> Node:
-    value = x.apply(Op.MAX, 0) + (-x.apply(Op.ABS)).apply(Op.EXP).apply(Op.LOG1P)
-    # Its derivative, sigmoid(x), is 1 - exp(-y).
-    return differentiated(value, [x], lambda g, y, _: [-(g * (-y).apply(Op.EXPM1))])
+    return log_of_sum(x, x.like(0))

@@ -12,9 +12,11 @@ from zyxc.errors import ShapeError
 from zyxc.graph import build
 from zyxc.graph.node import Node
 from zyxc.graph.ops import Op
-from zyxc.tensor.functional.operands import Sizes, broadcast, coefficients, real
-from zyxc.tensor.functional.pieces import along, average, differentiated, rounded
-from zyxc.tensor.handle import Handle, assign
+from zyxc.tensor.axes import Ints
+from zyxc.tensor.functional.operands import coefficients, real
+from zyxc.tensor.functional.pieces import average, laid_along, rounded
+from zyxc.tensor.handle import assign
+from zyxc.tensor.promotion import conformed, term_of, with_rule
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -22,13 +24,13 @@ if TYPE_CHECKING:
 
 def layer_norm(
     self: Tensor,
-    normalized_shape: Sizes,
+    normalized_shape: Ints,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
     """Zero mean and unit variance over the last axes, whose sizes are `normalized_shape`."""
-    x = real("layer_norm", "input", self)
+    x = real("layer_norm", self)
     axes = _last_axes("layer_norm", x, normalized_shape)
     return rounded(
         _affine("layer_norm", _standardized(x, axes, eps), axes, weight, bias), self.dtype
@@ -36,10 +38,10 @@ def layer_norm(
 
 
 def rms_norm(
-    self: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None
+    self: Tensor, normalized_shape: Ints, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     """Unit mean square over the last axes, whose sizes are `normalized_shape`."""
-    x = real("rms_norm", "input", self)
+    x = real("rms_norm", self)
     axes = _last_axes("rms_norm", x, normalized_shape)
     if eps is None:
         eps = float(np.finfo(x.dtype.numpy).eps)
@@ -126,7 +128,7 @@ def _by_channel(
         scale = _inverse_deviation(variance, eps)
         if weight is not None:
             scale *= coefficients(name, "weight", weight, scale.shape, x)
-        scaled = (x - along(mean, 1, x.shape)) * along(scale, 1, x.shape)
+        scaled = (x - laid_along(mean, 1, x.shape)) * laid_along(scale, 1, x.shape)
         return rounded(_affine(name, scaled, [1], None, bias), source.dtype)
 
     count = math.prod(x.shape[axis] for axis in axes)
@@ -141,16 +143,10 @@ def _by_channel(
         observed = average(x, axes), average(centred * centred, axes) * (count / (count - 1))
         for tensor, old, new in zip(kept, statistics, observed, strict=True):
             new = new if 0 in axes else average(new, [0])
-            rate = _rate(name, momentum, old)
-            assign(tensor, build.detach(build.cast(old * (1 - rate) + new * rate, tensor.dtype)))
+            rate = conformed(term_of(name, momentum), old.shape, old.dtype)
+            moved = old * (1 - rate) + new * rate
+            assign(tensor, build.detach(build.cast(moved, tensor.dtype)))
     return rounded(result, source.dtype)
-
-
-def _rate(name: str, momentum: float | Tensor, like: Node) -> Node:
-    if not isinstance(momentum, Handle):
-        return like.like(momentum)
-    rate = build.cast(real(name, "momentum", momentum), like.dtype)
-    return broadcast(name, "momentum", rate, like.shape)
 
 
 def _standardized(x: Node, axes: Sequence[int], eps: float, *, centre: bool = True) -> Node:
@@ -163,7 +159,7 @@ def _standardized(x: Node, axes: Sequence[int], eps: float, *, centre: bool = Tr
 
     centred = _centred(x, axes) if centre else x
     scale = build.spread(_inverse_deviation(average(centred * centred, axes), eps), axes, x.shape)
-    return differentiated(centred * scale, [x, scale], rule)
+    return with_rule(centred * scale, [x, scale], rule)
 
 
 def _centred(x: Node, axes: Sequence[int]) -> Node:
@@ -187,7 +183,7 @@ def _affine(
     return x
 
 
-def _last_axes(name: str, x: Node, normalized_shape: Sizes) -> range:
+def _last_axes(name: str, x: Node, normalized_shape: Ints) -> range:
     sizes = tuple(
         normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
     )
@@ -200,7 +196,7 @@ def _last_axes(name: str, x: Node, normalized_shape: Sizes) -> range:
 
 
 def _with_channels(name: str, source: Tensor) -> Node:
-    x = real(name, "input", source)
+    x = real(name, source)
     if len(x.shape) < 2:
         raise ShapeError(f"{name} needs an input of shape (batch, channels, ...), got {x.shape}")
     return x

@@ -6,12 +6,11 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
-from zyxc.graph import build, gradients
+from zyxc.graph import build
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node, Shape
 from zyxc.graph.ops import Op
 from zyxc.tensor.handle import wrap
-from zyxc.tensor.recording import thread
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -22,14 +21,6 @@ def rounded(node: Node, dtype: DType) -> Tensor:
     return wrap(build.cast(node, dtype))
 
 
-def differentiated(value: Node, sources: Sequence[Node], rule: gradients.GradientRule) -> Node:
-    """`value` with its own gradient rule, if a tape is there to ask for it.
-
-    Graphs get copied onto other inputs, so a rule closes over no node: it takes each as a source.
-    """
-    return gradients.with_gradient(value, sources, rule) if thread.open else value
-
-
 def total(x: Node, axes: Sequence[int]) -> Node:
     return build.reduce(x, Op.ADD, axes)
 
@@ -38,19 +29,15 @@ def average(x: Node, axes: Sequence[int]) -> Node:
     return total(x, axes) / math.prod(x.shape[axis] for axis in axes)
 
 
-def along(vector: Node, axis: int, shape: Shape) -> Node:
+def laid_along(vector: Node, axis: int, shape: Shape) -> Node:
     """Broadcast a `vector` that runs along `axis` of `shape`."""
     return build.spread(vector, [other for other in range(len(shape)) if other != axis], shape)
-
-
-def positions(count: int, dtype: DType = DType.I32) -> Node:
-    return build.iota((count,), 0, dtype)
 
 
 def taken(x: Node, axis: int, index: Node) -> Node:
     """The slices of `x` along `axis` that the vector `index` names."""
     shape = build.resized(x.shape, axis, index.size)
-    return build.gather(x, along(index, axis, shape), axis)
+    return build.gather(x, laid_along(index, axis, shape), axis)
 
 
 def diagonal(x: Node) -> Node:

@@ -12,10 +12,13 @@ from zyxc.graph import build
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node, Shape, constant
 from zyxc.graph.ops import Op
-from zyxc.tensor.functional.operands import Sizes, operand, per_axis, real, require_spatial
-from zyxc.tensor.functional.pieces import along, differentiated, positions, rounded, taken, total
+from zyxc.tensor.axes import Ints
+from zyxc.tensor.creation import positions
+from zyxc.tensor.functional.operands import per_axis, real, require_spatial
+from zyxc.tensor.functional.pieces import laid_along, rounded, taken, total
 from zyxc.tensor.functional.sliding import Slide, fitted, windows_of
 from zyxc.tensor.handle import wrap
+from zyxc.tensor.promotion import array_node, with_rule
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -28,131 +31,131 @@ _NOWHERE = 2**31 - 1
 
 def max_pool1d(
     self: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
     """Each window's maximum, paired with its flat position if `return_indices`."""
-    x = operand("max_pool1d", "input", self)
+    x = array_node("max_pool1d", self)
     slides = _slides("max_pool1d", x, 1, kernel_size, stride, padding, dilation, ceil_mode)
     return _maximum(x, _Pools.sliding(slides), return_indices)
 
 
 def max_pool2d(
     self: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
     """Each window's maximum, paired with its flat position if `return_indices`."""
-    x = operand("max_pool2d", "input", self)
+    x = array_node("max_pool2d", self)
     slides = _slides("max_pool2d", x, 2, kernel_size, stride, padding, dilation, ceil_mode)
     return _maximum(x, _Pools.sliding(slides), return_indices)
 
 
 def max_pool3d(
     self: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
-    dilation: Sizes = 1,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
     """Each window's maximum, paired with its flat position if `return_indices`."""
-    x = operand("max_pool3d", "input", self)
+    x = array_node("max_pool3d", self)
     slides = _slides("max_pool3d", x, 3, kernel_size, stride, padding, dilation, ceil_mode)
     return _maximum(x, _Pools.sliding(slides), return_indices)
 
 
 def avg_pool1d(
     self: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
     """Each window's mean."""
-    x = real("avg_pool1d", "input", self)
+    x = real("avg_pool1d", self)
     slides = _slides("avg_pool1d", x, 1, kernel_size, stride, padding, 1, ceil_mode)
     return rounded(_mean(x, slides, count_include_pad, None), self.dtype)
 
 
 def avg_pool2d(
     self: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
     """Each window's mean."""
-    x = real("avg_pool2d", "input", self)
+    x = real("avg_pool2d", self)
     slides = _slides("avg_pool2d", x, 2, kernel_size, stride, padding, 1, ceil_mode)
     return rounded(_mean(x, slides, count_include_pad, divisor_override), self.dtype)
 
 
 def avg_pool3d(
     self: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes | None = None,
-    padding: Sizes = 0,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
     """Each window's mean."""
-    x = real("avg_pool3d", "input", self)
+    x = real("avg_pool3d", self)
     slides = _slides("avg_pool3d", x, 3, kernel_size, stride, padding, 1, ceil_mode)
     return rounded(_mean(x, slides, count_include_pad, divisor_override), self.dtype)
 
 
 def adaptive_max_pool1d(self: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
     """`max_pool1d` with windows that give `output_size`."""
-    x = operand("adaptive_max_pool1d", "input", self)
+    x = array_node("adaptive_max_pool1d", self)
     sizes = _output_sizes("adaptive_max_pool1d", x, 1, output_size)
     return _maximum(x, _Pools.adaptive(x, sizes), return_indices)
 
 
 def adaptive_max_pool2d(self: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
     """`max_pool2d` with windows that give `output_size`."""
-    x = operand("adaptive_max_pool2d", "input", self)
+    x = array_node("adaptive_max_pool2d", self)
     sizes = _output_sizes("adaptive_max_pool2d", x, 2, output_size)
     return _maximum(x, _Pools.adaptive(x, sizes), return_indices)
 
 
 def adaptive_max_pool3d(self: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
     """`max_pool3d` with windows that give `output_size`."""
-    x = operand("adaptive_max_pool3d", "input", self)
+    x = array_node("adaptive_max_pool3d", self)
     sizes = _output_sizes("adaptive_max_pool3d", x, 3, output_size)
     return _maximum(x, _Pools.adaptive(x, sizes), return_indices)
 
 
 def adaptive_avg_pool1d(self: Tensor, output_size: OutputSize) -> Tensor:
     """`avg_pool1d` with windows that give `output_size`."""
-    x = real("adaptive_avg_pool1d", "input", self)
+    x = real("adaptive_avg_pool1d", self)
     sizes = _output_sizes("adaptive_avg_pool1d", x, 1, output_size)
     return rounded(adaptive_mean(x, sizes), self.dtype)
 
 
 def adaptive_avg_pool2d(self: Tensor, output_size: OutputSize) -> Tensor:
     """`avg_pool2d` with windows that give `output_size`."""
-    x = real("adaptive_avg_pool2d", "input", self)
+    x = real("adaptive_avg_pool2d", self)
     sizes = _output_sizes("adaptive_avg_pool2d", x, 2, output_size)
     return rounded(adaptive_mean(x, sizes), self.dtype)
 
 
 def adaptive_avg_pool3d(self: Tensor, output_size: OutputSize) -> Tensor:
     """`avg_pool3d` with windows that give `output_size`."""
-    x = real("adaptive_avg_pool3d", "input", self)
+    x = real("adaptive_avg_pool3d", self)
     sizes = _output_sizes("adaptive_avg_pool3d", x, 3, output_size)
     return rounded(adaptive_mean(x, sizes), self.dtype)
 
@@ -227,14 +230,14 @@ def _maximum(x: Node, pools: _Pools, return_indices: bool) -> Any:
         return [build.where(is_first, build.spread(g, axes, shape), 0)]
 
     peak = build.reduce(windows, Op.MAX, axes)
-    values = wrap(differentiated(peak, [windows], rule))
+    values = wrap(with_rule(peak, [windows], rule))
     if return_indices:
         return values, rounded(first_maximum(places(), windows, peak), DType.I64)
     return values
 
 
 def _numbered(shape: Shape) -> Node:
-    return build.reshape(positions(math.prod(shape)), shape)
+    return build.reshape(positions((math.prod(shape),), 0), shape)
 
 
 def _mean(x: Node, slides: Sequence[Slide], padding_counts: bool, divisor: int | None) -> Node:
@@ -248,9 +251,9 @@ def _mean(x: Node, slides: Sequence[Slide], padding_counts: bool, divisor: int |
     counts = constant(1, sums.shape[-len(slides) :], DType.I32)
     for axis, slide in enumerate(slides):
         margin = slide.before if padding_counts else 0
-        start = positions(slide.windows) * slide.stride - slide.before
+        start = positions((slide.windows,), 0) * slide.stride - slide.before
         end = (start + slide.taps).apply(Op.MIN, slide.length + margin)
-        counts *= along(end - start.apply(Op.MAX, -margin), axis, counts.shape)
+        counts *= laid_along(end - start.apply(Op.MAX, -margin), axis, counts.shape)
     return sums / build.expand(build.cast(counts, x.dtype), sums.shape)
 
 
@@ -258,10 +261,10 @@ def _slides(
     name: str,
     x: Node,
     count: int,
-    kernel_size: Sizes,
-    stride: Sizes | None,
-    padding: Sizes,
-    dilation: Sizes,
+    kernel_size: Ints,
+    stride: Ints | None,
+    padding: Ints,
+    dilation: Ints,
     ceil_mode: bool,
 ) -> list[Slide]:
     require_spatial(name, x, count)

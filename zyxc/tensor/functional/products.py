@@ -7,15 +7,10 @@ from typing import TYPE_CHECKING
 from zyxc.errors import ShapeError
 from zyxc.graph import build
 from zyxc.graph.node import Node
-from zyxc.tensor.functional.operands import (
-    broadcast,
-    common_shape,
-    operand,
-    require_one_dtype,
-    widened,
-)
-from zyxc.tensor.functional.pieces import along, product, rounded
+from zyxc.tensor.functional.operands import broadcast, require_one_dtype, wide
+from zyxc.tensor.functional.pieces import laid_along, product, rounded
 from zyxc.tensor.handle import wrap
+from zyxc.tensor.promotion import array_node, broadcast_shapes
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -59,16 +54,16 @@ def outer(self: Tensor, vec2: Tensor) -> Tensor:
     """The matrix of every product of an element of one vector and one of another."""
     left, right = _operands("outer", self, vec2, (1, 1))
     shape = left.shape + right.shape
-    return wrap(along(left, 0, shape) * along(right, 1, shape))
+    return wrap(laid_along(left, 0, shape) * laid_along(right, 1, shape))
 
 
 def addmm(self: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     """`beta * self + alpha * (mat1 @ mat2)`. With `beta` 0, not even a NaN in `self` counts."""
     left, right = _operands("addmm", mat1, mat2, (2, 2))
-    offset = operand("addmm", "input", self)
+    offset = array_node("addmm", self)
     require_one_dtype("addmm", offset, left)
-    result = multiplied("addmm", widened(left), widened(right))
-    offset = broadcast("addmm", "first operand", widened(offset), result.shape)
+    result = multiplied("addmm", wide(left), wide(right))
+    offset = broadcast("addmm", "first operand", wide(offset), result.shape)
     if alpha != 1:
         result *= alpha
     if beta != 0:
@@ -85,13 +80,13 @@ def linear(self: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             f"(outputs, inputs), got {x.shape} and {matrix.shape}"
         )
     if bias is not None:
-        offset = operand("linear", "bias", bias)
+        offset = array_node("linear", bias)
         require_one_dtype("linear", x, offset)
-        x, matrix = widened(x), widened(matrix)
+        x, matrix = wide(x), wide(matrix)
     rows, columns = range(len(x.shape) - 1), "o"[: len(matrix.shape) - 1]
     result = build.contract(x, [*rows, "i"], matrix, [*columns, "i"], [*rows, *columns])
     if bias is not None:
-        result += broadcast("linear", "bias", widened(offset), result.shape)
+        result += broadcast("linear", "bias", wide(offset), result.shape)
     return rounded(result, self.dtype)
 
 
@@ -108,7 +103,7 @@ def multiplied(name: str, left: Node, right: Node) -> Node:
             f"{name} cannot multiply {left.shape} by {right.shape}: the inner sizes "
             f"{left.shape[-1]} and {depth} must agree; transpose or reshape an operand"
         )
-    batch = common_shape(name, left.shape[:-2], right.shape[:-2])
+    batch = broadcast_shapes(name, [left.shape[:-2], right.shape[:-2]])
     rows, columns = "m"[: len(left.shape) - 1], "n"[: len(right.shape) - 1]
     return product(
         left,
@@ -122,7 +117,7 @@ def multiplied(name: str, left: Node, right: Node) -> Node:
 def _operands(
     name: str, first: Tensor, second: Tensor, ranks: tuple[int, int] | None = None
 ) -> tuple[Node, Node]:
-    left, right = operand(name, "first operand", first), operand(name, "second operand", second)
+    left, right = array_node(name, first), array_node(name, second)
     require_one_dtype(name, left, right)
     if ranks and (len(left.shape), len(right.shape)) != ranks:
         raise ShapeError(

@@ -9,9 +9,11 @@ from zyxc.graph import build
 from zyxc.graph.dtypes import AnyDType, as_dtype
 from zyxc.graph.node import Node
 from zyxc.graph.ops import Op
-from zyxc.tensor.functional.operands import axes_of, real
-from zyxc.tensor.functional.pieces import differentiated, rounded, total
+from zyxc.tensor.axes import axes_of
+from zyxc.tensor.functional.operands import real
+from zyxc.tensor.functional.pieces import rounded, total
 from zyxc.tensor.handle import node_of, wrap
+from zyxc.tensor.promotion import with_rule
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -20,14 +22,14 @@ if TYPE_CHECKING:
 def softmax(self: Tensor, dim: int | None = None, dtype: AnyDType | None = None) -> Tensor:
     """`exp(self)`, scaled to sum to one along `dim`, after a cast to `dtype`."""
     self = _converted(self, dtype)
-    x = real("softmax", "input", self)
+    x = real("softmax", self)
     return rounded(probabilities(x, _axes("softmax", dim, x)), self.dtype)
 
 
 def log_softmax(self: Tensor, dim: int | None = None, dtype: AnyDType | None = None) -> Tensor:
     """The logarithm of `softmax`, finite even where that underflows."""
     self = _converted(self, dtype)
-    x = real("log_softmax", "input", self)
+    x = real("log_softmax", self)
     return rounded(log_probabilities(x, _axes("log_softmax", dim, x)), self.dtype)
 
 
@@ -45,7 +47,7 @@ def probabilities(x: Node, axes: Sequence[int], *, masked: bool = False) -> Node
     def rule(g: Node, y: Node, _: Node) -> list[Node]:
         return [y * (g - build.spread(total(g * y, axes), axes, y.shape))]
 
-    return differentiated(powers * build.spread(share, axes, x.shape), [x], rule)
+    return with_rule(powers * build.spread(share, axes, x.shape), [x], rule)
 
 
 def log_probabilities(x: Node, axes: Sequence[int]) -> Node:
@@ -54,7 +56,7 @@ def log_probabilities(x: Node, axes: Sequence[int]) -> Node:
     def rule(g: Node, y: Node, _: Node) -> list[Node]:
         return [g - y.apply(Op.EXP) * build.spread(total(g, axes), axes, y.shape)]
 
-    return differentiated(shifted - build.spread(log_total, axes, x.shape), [x], rule)
+    return with_rule(shifted - build.spread(log_total, axes, x.shape), [x], rule)
 
 
 def shifted_logits(x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
@@ -70,4 +72,4 @@ def _converted(x: Tensor, dtype: AnyDType | None) -> Tensor:
 def _axes(name: str, dim: int | None, x: Node) -> tuple[int, ...]:
     if dim is None:  # PyTorch's guess at where the channels are.
         dim = 0 if len(x.shape) in (0, 1, 3) else 1
-    return axes_of(name, dim, x.shape)
+    return axes_of(name, dim, len(x.shape))
