@@ -25,6 +25,7 @@ REFUSALS = [
     (lambda: ones(2) @ [1.0, 2.0], DTypeError, "matmul.*list"),
     (lambda: ones(2).mm(ones(2, 2)), ShapeError, r"mm.*2 and 2 axes, got \(2,\)"),
     (lambda: ones(1, 2, 2).bmm(ones(3, 2, 2)), ShapeError, "bmm needs equal batch"),
+    (lambda: whole(1).addmm(whole(1, 1), whole(1, 1), alpha=0.5), DTypeError, "addmm.*alpha=0.5"),
     (lambda: ones(2, 3).linear(ones(3, 4)), ShapeError, r"linear.*\(2, 3\) and \(3, 4\)"),
     (lambda: ones(2, 3).linear(ones(4, 3), ones(3)), ShapeError, r"linear.*bias.*\(3,\)"),
     (lambda: einsum("ij,jk", ones(2, 3), ones(4, 5)), ShapeError, r"einsum.*'j'.*\(4, 5\)"),

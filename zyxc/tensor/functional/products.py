@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from zyxc.errors import ShapeError
+from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph import build
 from zyxc.graph.node import Node
 from zyxc.tensor.functional.operands import broadcast, require_one_dtype, wide
@@ -62,6 +62,11 @@ def addmm(self: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: f
     left, right = _operands("addmm", mat1, mat2, (2, 2))
     offset = array_node("addmm", self)
     require_one_dtype("addmm", offset, left)
+    if not left.dtype.is_float and (alpha % 1 or beta % 1):
+        raise DTypeError(
+            f"addmm on {left.dtype} needs whole factors, got beta={beta} and alpha={alpha}; "
+            "cast with .float() first"
+        )
     result = multiplied("addmm", wide(left), wide(right))
     offset = broadcast("addmm", "first operand", wide(offset), result.shape)
     if alpha != 1:
