@@ -1,0 +1,91 @@
+"""What the commands show: live and ruled on a terminal, plain lines anywhere else."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from zyxc.plan import Plan
+from zyxc.tune.progress import Progress, listening
+
+_PLAIN_WIDTH = 120
+_SECONDS_BETWEEN_LINES = 2.0
+
+
+def open_console() -> Console:
+    """A console that prints text as it is given: a path may contain brackets or colons."""
+    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    if not console.is_terminal:
+        console.width = _PLAIN_WIDTH
+    return console
+
+
+def duration(seconds: float) -> str:
+    """A time in the unit that suits it.
+
+    >>> duration(0.000_042), duration(0.0125), duration(3)
+    ('42.0 us', '12.50 ms', '3.0 s')
+    """
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.1f} us"
+    return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.1f} s"
+
+
+@contextlib.contextmanager
+def search_progress(console: Console) -> Iterator[None]:
+    """Show how the search of a freeze inside this block is going."""
+    if console.is_terminal:
+        with (
+            console.status("Planning") as status,
+            listening(lambda progress: status.update(_describe(progress))),
+        ):
+            yield
+        return
+    stages: set[str] = set()
+    printed_at = 0.0
+
+    def print_line(progress: Progress) -> None:
+        nonlocal printed_at
+        if progress.stage not in stages or progress.elapsed >= printed_at + _SECONDS_BETWEEN_LINES:
+            console.print(_describe(progress))
+            stages.add(progress.stage)
+            printed_at = progress.elapsed
+
+    with listening(print_line):
+        yield
+
+
+def show_plan(console: Console, plan: Plan) -> None:
+    """List a plan's kernels, then its time beside that of the greedy plan."""
+    table = Table(
+        Column("kernel", no_wrap=True),
+        Column("time", justify="right", no_wrap=True),
+        Column("", no_wrap=True),
+        Column("computes", overflow="fold"),
+        box=box.SIMPLE_HEAD if console.is_terminal else None,
+    )
+    for kernel in plan.kernels:
+        ops = " ".join(dict.fromkeys(map(str, kernel.ops)))
+        table.add_row(kernel.name, duration(kernel.seconds), _basis(kernel.measured), ops)
+    console.print(table, soft_wrap=False)
+    summary = f"Plan: {duration(plan.seconds)} {_basis(plan.measured)}"
+    if plan.greedy_seconds is not None:
+        summary += f"; greedy plan: {duration(plan.greedy_seconds)}"
+    console.print(f"{summary}; {len(plan.kernels)} kernels, {plan.peak_bytes / 1024:,.0f} KiB")
+
+
+def _basis(measured: bool) -> str:
+    return "measured" if measured else "modelled"
+
+
+def _describe(progress: Progress) -> str:
+    text = (
+        f"Tuning ({progress.stage}): {progress.trials} trials, "
+        f"{progress.elapsed:.1f} of {progress.budget:.0f} s"
+    )
+    if 0 < progress.plan_seconds < math.inf:
+        text += f", best plan {duration(progress.plan_seconds)}"
+    return text
