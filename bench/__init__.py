@@ -1,0 +1,1 @@
+"""Races zyxc against other frameworks: `python -m bench --help`."""

@@ -1,0 +1,108 @@
+"""Race zyxc against its peers on the CPU, or look into its plan for one workload.
+
+python -m bench                   every workload
+python -m bench mlp gpt --odd     some, at sizes that suit no vector width
+python -m bench dispatch          the cost of a call: a one-element graph, against jax.jit
+python -m bench profile gpt       zyxc alone, with your own cache; prints the plan
+"""
+
+import argparse
+import json
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+from bench import machine, report
+from bench.contenders import DEFAULT_PEERS, PEERS, Entry, with_zyxc
+from bench.race import race
+from bench.worker import endless, median_step
+from bench.workloads import WORKLOADS, Problem
+from zyxc import settings
+
+
+def _parse():
+    parser = argparse.ArgumentParser(
+        prog="python -m bench", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    add = parser.add_argument
+    peers = f"any of {', '.join(PEERS)}\n(default: all but tinygrad)"
+    add("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    add("--odd", dest="scale", action="store_const", const="odd", help="use the odd sizes")
+    add("--tiny", dest="scale", action="store_const", const="tiny", help="only see that it runs")
+    add("--peers", nargs="*", choices=PEERS, metavar="PEER", help=peers)
+    add("--tune", type=settings.seconds, metavar="SECONDS", help="zyxc's budget a workload")
+    add("--disable", action="append", default=[], metavar="NAME", help="a rule or pattern of zyxc")
+    add("--rounds", type=int, default=7, help="turns for each contender (default: 7)")
+    add("--turn", type=settings.seconds, default=0.5, metavar="SECONDS", help="(default: 0.5)")
+    add("--json", type=Path, metavar="FILE", help="also write the race's figures here")
+    parser.set_defaults(scale="standard")
+    options = parser.parse_intermixed_args()
+    options.profile = options.workloads[:1] == ["profile"]
+    if options.profile:
+        del options.workloads[0]
+        if not options.workloads or options.json or options.peers:
+            parser.error("profile needs a workload, and takes neither --json nor --peers")
+    if unknown := [name for name in options.workloads if name not in WORKLOADS]:
+        parser.error(f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if options.json and not options.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {options.json.parent}")
+    return options
+
+
+def _profile(entry, seconds):
+    problem = Problem(entry.workload, entry.scale)
+    (weights, flops), batches = problem.sketch(), problem.batches()
+    started = time.perf_counter()
+    frozen = with_zyxc.freeze(entry, problem, weights, batches[0])
+    planning = time.perf_counter() - started
+    step, batches = with_zyxc.replaying(frozen, problem, batches)
+    median = median_step(step, endless(problem, batches), seconds)
+    print(frozen.explain())
+    print(
+        f"{problem.name} ({problem.scale}): {median * 1e3:.4g} ms a step, "
+        f"{flops / median / 1e9:.0f} GFLOP/s; traced and frozen in {planning:.1f} s"
+    )
+
+
+def _race_all(entries, options):
+    first, cpu = entries[0], machine.describe()
+    peak = machine.peak_flops(first.threads)
+    peers = DEFAULT_PEERS if options.peers is None else list(dict.fromkeys(options.peers))
+    facts = {"command": sys.argv[1:], "cpu": cpu, "threads": first.threads, "peak_flops": peak}
+    outcomes = []
+    for entry in entries:
+        outcomes.append(race(entry, peers, options.rounds, options.turn))
+        # A long run shows and keeps what it has so far.
+        if len(entries) > 1:
+            print(report.table(outcomes[-1:], peak), file=sys.stderr)
+        if options.json:
+            figures = facts | {"tune": first.tune, "outcomes": list(map(asdict, outcomes))}
+            options.json.write_text(json.dumps(figures, indent=1))
+    budget = "its default search" if first.tune is None else f"{first.tune:g} s of tuning"
+    without = f", without {', '.join(first.disable)}" if first.disable else ""
+    print(f"{cpu}, {first.threads} threads, peak {peak / 1e9:.0f} GFLOP/s; {first.scale} sizes")
+    print(f"zyxc starts from an empty cache with {budget}{without}")
+    print("", report.table(outcomes, peak), "", report.LEGEND, report.summary(outcomes), sep="\n")
+    return not any(outcome.failures for outcome in outcomes)
+
+
+def main():
+    options = _parse()
+    threads = settings.current().threads
+    names = options.workloads or [name for name in WORKLOADS if name != "dispatch"]
+    entries = [
+        Entry("zyxc", name, options.scale, threads, options.tune, tuple(options.disable))
+        for name in names
+    ]
+    if options.profile:
+        for entry in entries:
+            _profile(entry, options.rounds * options.turn)
+    elif not _race_all(entries, options):
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""One module a framework, each imported only by the process that runs it.
+
+A module's `prepare(entry, problem, weights, batches)` returns a step function and the batches in
+the framework's own form. A step takes one batch and returns its result, read back to the host.
+"""
+
+from dataclasses import dataclass
+
+MODULES = {
+    "zyxc": "with_zyxc",
+    "torch": "with_torch",
+    "torch.nn.LSTM": "with_torch",
+    "torch.compile": "with_torch",
+    "jax": "with_jax",
+    "onnxruntime": "with_onnxruntime",
+    "tinygrad": "with_tinygrad",
+}
+PEERS = [name for name in MODULES if name != "zyxc"]
+DEFAULT_PEERS = [name for name in PEERS if name != "tinygrad"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One contender's part in a race. `tune` and `disable` are for zyxc's freeze."""
+
+    contender: str
+    workload: str
+    scale: str
+    threads: int
+    tune: float | None = None
+    disable: tuple[str, ...] = ()
+    folder: str = ""  # holds the weights, and receives the first results
+
+
+def takes_part(contender, problem):
+    if problem.name == "dispatch":
+        return contender in ("zyxc", "jax")
+    if contender == "torch.nn.LSTM":
+        return problem.name == "lstm"
+    return contender != "onnxruntime" or not problem.trains

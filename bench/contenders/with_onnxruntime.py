@@ -1,0 +1,16 @@
+"""ONNX Runtime, with all of its graph optimizations, on the file that `bench.export` wrote."""
+
+from pathlib import Path
+
+import onnxruntime
+
+
+def prepare(entry, problem, weights, batches):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = entry.threads
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    path = Path(entry.folder) / "model.onnx"
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    names = [argument.name for argument in session.get_inputs()]
+    feeds = [dict(zip(names, batch, strict=True)) for batch in batches]
+    return lambda feed: session.run(None, feed)[0], feeds

@@ -1,0 +1,107 @@
+"""PyTorch, eager or compiled, with fused Adam, channels-last images and fused attention."""
+
+import torch
+from torch.nn import functional
+
+from bench.layers import Layers
+from bench.workloads import LEARNING_RATE
+
+
+class TorchLayers(Layers):
+    def linear(self, name, x, width):
+        return functional.linear(x, *self.pair(name))
+
+    def convolution(self, name, x, channels, kernel, stride=1):
+        return functional.conv2d(x, *self.pair(name), stride=stride, padding=kernel // 2)
+
+    def norm(self, name, x):
+        return functional.layer_norm(x, x.shape[-1:], *self.pair(name))
+
+    def embedding(self, name, tokens, rows, width):
+        return functional.embedding(tokens, self.weights[name])
+
+    def attention(self, query, key, value, heads, causal):
+        query, key, value = (
+            x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (query, key, value)
+        )
+        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=causal)
+        return mixed.transpose(1, 2).flatten(2)
+
+    def max_pool(self, x, kernel, stride, padding=0):
+        return functional.max_pool2d(x, kernel, stride, padding)
+
+    def mean_pool(self, x):
+        return x.mean((2, 3))
+
+    def flatten(self, x):
+        return x.flatten(1)
+
+    def split(self, x, count):
+        return x.chunk(count, dim=-1)
+
+    def zeros(self, *shape):
+        return torch.zeros(shape)
+
+    def relu(self, x):
+        return x.relu_()
+
+    gelu = staticmethod(functional.gelu)
+    sigmoid = staticmethod(torch.sigmoid)
+    tanh = staticmethod(torch.tanh)
+    cross_entropy = staticmethod(functional.cross_entropy)
+
+
+class FusedLstmLayers(TorchLayers):
+    """The library kernel behind `torch.nn.LSTM`, in place of unrolled steps."""
+
+    def lstm(self, x, width):
+        weights, biases = zip(self.pair("input"), self.pair("hidden"), strict=True)
+        start = torch.zeros(1, len(x), width)
+        options = {"has_biases": True, "num_layers": 1, "dropout": 0.0, "bidirectional": False}
+        _, hidden, _ = torch.lstm(
+            x, (start, start), [*weights, *biases], train=True, batch_first=True, **options
+        )
+        return hidden[0]
+
+
+class Model(torch.nn.Module):
+    def __init__(self, problem, layers, weights):
+        super().__init__()
+        self.problem, self.layers = problem, layers
+        self.weights = torch.nn.ParameterDict(
+            {name: torch.nn.Parameter(_tensor(array)) for name, array in weights.items()}
+        )
+        # Looking a name up in a plain dict is quicker.
+        self.by_name = dict(self.weights)
+
+    def forward(self, *batch):
+        weights = self.weights if torch.compiler.is_compiling() else self.by_name
+        return self.problem.output(self.layers(weights), *batch)
+
+
+def prepare(entry, problem, weights, batches):
+    torch.set_num_threads(entry.threads)
+    torch.set_grad_enabled(problem.trains)
+    layers = FusedLstmLayers if entry.contender == "torch.nn.LSTM" else TorchLayers
+    model = Model(problem, layers, weights).train(problem.trains)
+    if entry.contender == "torch.compile":
+        model.compile(fullgraph=True, options={"cpp_wrapper": True, "freezing": not problem.trains})
+    batches = [[_tensor(array) for array in batch] for batch in batches]
+    if not problem.trains:
+        return lambda batch: model(*batch).numpy(), batches
+    optimizer = torch.optim.Adam(model.parameters(), lr=LEARNING_RATE, fused=True)
+
+    def step(batch):
+        optimizer.zero_grad()
+        loss = model(*batch)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step, batches
+
+
+def _tensor(array):
+    # A copy, because PyTorch aligns its own memory and NumPy does not.
+    layout = torch.channels_last if array.ndim == 4 else torch.contiguous_format
+    return torch.from_numpy(array).clone(memory_format=layout)

@@ -1,0 +1,73 @@
+"""zyxc: the whole step on one frozen tape."""
+
+from bench.layers import Layers
+from bench.workloads import LEARNING_RATE
+from zyxc import Tape, Tensor, optim
+
+
+class ZyxcLayers(Layers):
+    def linear(self, name, x, width):
+        return x.linear(*self.pair(name))
+
+    def convolution(self, name, x, channels, kernel, stride=1):
+        return x.conv2d(*self.pair(name), stride=stride, padding=kernel // 2)
+
+    def norm(self, name, x):
+        return x.layer_norm(x.shape[-1:], *self.pair(name))
+
+    def embedding(self, name, tokens, rows, width):
+        return self.weights[name][tokens]
+
+    def attention(self, query, key, value, heads, causal):
+        shape = query.shape
+        query, key, value = (
+            x.reshape(*shape[:2], heads, -1).transpose(1, 2) for x in (query, key, value)
+        )
+        mixed = query.scaled_dot_product_attention(key, value, is_causal=causal)
+        return mixed.transpose(1, 2).reshape(shape)
+
+    def max_pool(self, x, kernel, stride, padding=0):
+        return x.max_pool2d(kernel, stride=stride, padding=padding)
+
+    def mean_pool(self, x):
+        return x.mean((2, 3))
+
+    def flatten(self, x):
+        return x.flatten(1)
+
+    def split(self, x, count):
+        return x.chunk(count, dim=-1)
+
+    def zeros(self, *shape):
+        return Tensor.zeros(*shape)
+
+    relu = staticmethod(Tensor.relu)
+    gelu = staticmethod(Tensor.gelu)
+    sigmoid = staticmethod(Tensor.sigmoid)
+    tanh = staticmethod(Tensor.tanh)
+    cross_entropy = staticmethod(Tensor.cross_entropy)
+
+
+def freeze(entry, problem, weights, batch):
+    layers = ZyxcLayers({name: Tensor(array) for name, array in weights.items()})
+    parameters = list(layers.weights.values())
+    optimizer = optim.Adam(learning_rate=LEARNING_RATE)
+    inputs = [Tensor(array) for array in batch]
+    with Tape(parameters) as tape:
+        output = problem.output(layers, *inputs)
+        if problem.trains:
+            optimizer.update(parameters, tape.gradient(output, parameters))
+        return tape.freeze([output], inputs=inputs, tune=entry.tune, disable=entry.disable)
+
+
+def replaying(frozen, problem, batches):
+    read = Tensor.item if problem.trains else Tensor.numpy
+
+    def step(batch):
+        return read(frozen.replay(batch)[0])
+
+    return step, [[Tensor(array) for array in batch] for batch in batches]
+
+
+def prepare(entry, problem, weights, batches):
+    return replaying(freeze(entry, problem, weights, batches[0]), problem, batches)

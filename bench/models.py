@@ -1,0 +1,75 @@
+"""Each model, written once for every framework. `layers` is a `bench.layers.Layers`."""
+
+
+def mlp(layers, size, x):
+    x = layers.relu(layers.linear("hidden", x, size.hidden))
+    return layers.linear("head", x, size.classes)
+
+
+def cnn(layers, size, x):
+    for index, channels in enumerate(size.channels):
+        x = layers.relu(layers.convolution(f"convolution{index}", x, channels, 3))
+        x = layers.max_pool(x, 2, 2)
+    return layers.linear("head", layers.flatten(x), size.classes)
+
+
+def lstm(layers, size, x):
+    return layers.linear("head", layers.lstm(x, size.hidden), size.classes)
+
+
+def gpt(layers, size, tokens):
+    x = _embed(layers, size, tokens)
+    for name in (f"layer{index}" for index in range(size.depth)):
+        x = x + _attend(layers, size, name, layers.norm(f"{name}_norm1", x), causal=True)
+        x = x + _feed_forward(layers, size, name, layers.norm(f"{name}_norm2", x))
+    return layers.linear("head", layers.norm("norm", x), size.classes)
+
+
+def bert(layers, size, tokens):
+    x = layers.norm("norm", _embed(layers, size, tokens) + layers.table("segment", 1, size.width))
+    for name in (f"layer{index}" for index in range(size.depth)):
+        x = layers.norm(f"{name}_norm1", x + _attend(layers, size, name, x, causal=False))
+        x = layers.norm(f"{name}_norm2", x + _feed_forward(layers, size, name, x))
+    return x
+
+
+def resnet(layers, size, x):
+    """Batch norms are folded into the convolutions, which is why those have biases."""
+    x = layers.relu(layers.convolution("stem", x, size.narrow[0], 7, stride=2))
+    x = layers.max_pool(x, 3, 2, padding=1)
+    for stage, (depth, narrow, wide) in enumerate(
+        zip(size.depths, size.narrow, size.wide, strict=True)
+    ):
+        for block in range(depth):
+            name, stride = f"stage{stage}_block{block}", 2 if stage and not block else 1
+            y = layers.relu(layers.convolution(f"{name}_reduce", x, narrow, 1))
+            y = layers.relu(layers.convolution(f"{name}_spatial", y, narrow, 3, stride))
+            y = layers.convolution(f"{name}_expand", y, wide, 1)
+            if block == 0:
+                x = layers.convolution(f"{name}_shortcut", x, wide, 1, stride)
+            x = layers.relu(y + x)
+    return layers.linear("head", layers.mean_pool(x), size.classes)
+
+
+def matmul(layers, size, a, b):
+    return layers.matmul(a, b)
+
+
+def increment(layers, size, x):
+    return x + 1
+
+
+def _embed(layers, size, tokens):
+    words = layers.embedding("words", tokens, size.classes, size.width)
+    return words + layers.table("positions", size.tokens, size.width)
+
+
+def _attend(layers, size, name, x, causal):
+    query, key, value = layers.split(layers.linear(f"{name}_qkv", x, 3 * size.width), 3)
+    mixed = layers.attention(query, key, value, size.heads, causal)
+    return layers.linear(f"{name}_mix", mixed, size.width)
+
+
+def _feed_forward(layers, size, name, x):
+    x = layers.gelu(layers.linear(f"{name}_up", x, size.hidden))
+    return layers.linear(f"{name}_down", x, size.width)

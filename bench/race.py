@@ -1,0 +1,160 @@
+"""One workload's race: a process each, timed in turn while the others are stopped."""
+
+import contextlib
+import json
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from bench.contenders import takes_part
+from bench.workloads import Problem
+
+TOLERANCE = 2e-4  # of the largest magnitude in a result
+
+
+class WorkerError(Exception):
+    """A contender's process ended early."""
+
+
+@dataclass
+class Timing:
+    cold_seconds: float  # import, load the weights, compile or tune, and take the first step
+    seconds: float = 0  # a step: the median of the rounds' medians
+    peak_bytes: int = 0
+    rounds: list[float] = field(default_factory=list)
+
+
+@dataclass
+class Outcome:
+    workload: str
+    scale: str
+    flops: int
+    timings: dict[str, Timing] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+class Worker:
+    """A contender's process. It is stopped between requests, because thread pools spin."""
+
+    def __init__(self, entry):
+        self._log = Path(entry.folder) / f"{entry.contender}.log"
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "bench.worker", json.dumps(asdict(entry))],
+                cwd=Path(__file__).parent.parent,
+                env=_environment(entry),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                process_group=0,
+            )
+
+    def reply(self):
+        line = self._process.stdout.readline()
+        self._signal(signal.SIGSTOP)
+        if not line:
+            log = self._log.read_text(errors="replace")
+            raise WorkerError(log.strip().rpartition("\n")[2] or "its process died")
+        return json.loads(line)
+
+    def time(self, seconds):
+        self._signal(signal.SIGCONT)
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._process.stdin.fileno(), f"{seconds}\n".encode())
+        return self.reply()
+
+    def close(self):
+        self._signal(signal.SIGKILL)
+        self._process.communicate()
+        # A warning may say that a contender fell back to a slower route.
+        print(self._log.read_text(errors="replace"), end="", file=sys.stderr)
+
+    def _signal(self, number):
+        # macOS refuses to signal a group whose processes have all ended.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, number)
+
+
+def race(entry, peers, rounds, round_seconds):
+    """Race `entry`, which is zyxc's, against those of `peers` that can run its workload."""
+    problem = Problem(entry.workload, entry.scale)
+    contenders = [name for name in (entry.contender, *peers) if takes_part(name, problem)]
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="zyxc-bench-")))
+        outcome = Outcome(problem.name, problem.scale, _write_model(problem, contenders, folder))
+        workers, timings = {}, {}
+        for name in contenders:
+            print(f"{problem.name}: starting {name}", file=sys.stderr)
+            workers[name] = Worker(replace(entry, contender=name, folder=str(folder)))
+            stack.callback(workers[name].close)
+            try:
+                timings[name] = Timing(**workers[name].reply())
+            except WorkerError as error:
+                outcome.failures[name] = str(error)
+        if wrong := disagreements({name: np.load(folder / f"{name}.npy") for name in timings}):
+            outcome.failures |= wrong
+            return outcome
+        for number in range(rounds):
+            # Going back and forth gives a steady drift of the machine no favourite.
+            for name in list(timings)[:: -1 if number % 2 else 1]:
+                try:
+                    _record(timings[name], **workers[name].time(round_seconds))
+                except WorkerError as error:
+                    outcome.failures[name] = str(error)
+                    del timings[name]
+        outcome.timings = timings
+        return outcome
+
+
+def disagreements(results):
+    """Who differs, and how, from the second contender: the first peer."""
+    if len(results) < 2:
+        return {}
+    judge = list(results)[1]
+    expected, wrong = results[judge], {}
+    for name, got in results.items():
+        if got.shape != expected.shape:
+            wrong[name] = f"its results have shape {got.shape}, {judge}'s {expected.shape}"
+        elif not (error := np.abs(got - expected).max() / np.abs(expected).max()) <= TOLERANCE:
+            wrong[name] = f"its first three results differ from {judge}'s by {error:.1e}"
+    return wrong
+
+
+def _record(timing, seconds, peak_bytes):
+    timing.rounds.append(seconds)
+    timing.seconds, timing.peak_bytes = statistics.median(timing.rounds), peak_bytes
+
+
+def _write_model(problem, contenders, folder):
+    weights, flops = problem.sketch()
+    np.savez(folder / "weights.npz", **weights)
+    if "onnxruntime" in contenders:
+        from bench.export import write_onnx
+
+        write_onnx(problem, weights, folder / "model.onnx")
+    return flops
+
+
+def _environment(entry):
+    """Empty caches for everyone, the CPU only, and nothing that pins OpenBLAS to an old core."""
+    cache = Path(entry.folder) / f"{entry.contender}.cache"
+    cache.mkdir()
+    unset = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "ZYXC_TUNE", "JAX_COMPILATION_CACHE_DIR")
+    return {name: value for name, value in os.environ.items() if name not in unset} | {
+        "ZYXC_BACKEND": "c",
+        "ZYXC_CACHE": str(cache),
+        "ZYXC_THREADS": str(entry.threads),
+        "TORCHINDUCTOR_CACHE_DIR": str(cache),
+        "TMPDIR": str(cache),  # inductor keeps precompiled headers there
+        "JAX_PLATFORMS": "cpu",
+        "CACHEDB": str(cache / "tinygrad.db"),
+        "DEV": "CPU",
+    }

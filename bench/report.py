@@ -1,0 +1,56 @@
+"""Results as a Markdown table, which reads well on a terminal too."""
+
+import statistics
+
+_HEADINGS = ["workload", "contender", "ms", "speed", "of peak", "cold s", "peak MiB"]
+LEGEND = (
+    "speed: the fastest peer's time over this one's. "
+    "cold: import, load, compile or tune, and the first step."
+)
+
+
+def table(outcomes, peak_flops):
+    rows = [_HEADINGS, *(row for outcome in outcomes for row in _rows(outcome, peak_flops))]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * (width - 1) + "-:"[at > 1] for at, width in enumerate(widths)])
+    lines = []
+    for row in rows:
+        cells = (f"{cell:{'<>'[at > 1]}{widths[at]}}" for at, cell in enumerate(row))
+        lines.append(f"| {' | '.join(cells)} |")
+    for outcome in outcomes:
+        lines += (
+            f"FAILED {outcome.workload}, {name}: {why}" for name, why in outcome.failures.items()
+        )
+    return "\n".join(lines)
+
+
+def summary(outcomes):
+    speeds = [speed for outcome in outcomes if (speed := _speed(outcome, "zyxc"))]
+    if not speeds:
+        return "zyxc was compared with no peer, so its results are unchecked."
+    mean = statistics.geometric_mean(speeds)
+    return (
+        f"zyxc against the fastest peer on {len(speeds)} of {len(outcomes)} workloads: "
+        f"geometric mean {mean:.2f}x, least {min(speeds):.2f}x"
+    )
+
+
+def _speed(outcome, contender):
+    peers = [timing.seconds for name, timing in outcome.timings.items() if name != "zyxc"]
+    if not peers or contender not in outcome.timings:
+        return None
+    return min(peers) / outcome.timings[contender].seconds
+
+
+def _rows(outcome, peak_flops):
+    for name, timing in outcome.timings.items():
+        speed = _speed(outcome, name)
+        yield [
+            outcome.workload,
+            name,
+            f"{timing.seconds * 1e3:.4g}",
+            f"{speed:.2f}x" if speed else "",
+            f"{outcome.flops / timing.seconds / peak_flops:.0%}" if outcome.flops else "",
+            f"{timing.cold_seconds:.1f}",
+            f"{timing.peak_bytes / 2**20:.0f}",
+        ]

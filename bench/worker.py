@@ -1,0 +1,70 @@
+"""The process of one contender. It answers each line of input with a line of JSON."""
+
+import importlib
+import itertools
+import json
+import os
+import re
+import resource
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from bench.contenders import MODULES, Entry
+from bench.workloads import Problem
+
+
+def median_step(step, batches, seconds):
+    """The median time of a step, over `seconds` but at least three steps."""
+    # After a stop, threads must wake and spread over the cores, and caches refill.
+    _step_times(step, batches, seconds / 4, least=1)
+    return statistics.median(_step_times(step, batches, seconds, least=3))
+
+
+def _step_times(step, batches, seconds, least):
+    times, deadline = [], time.perf_counter() + seconds
+    while len(times) < least or time.perf_counter() < deadline:
+        batch = next(batches)
+        started = time.perf_counter()
+        step(batch)
+        times.append(time.perf_counter() - started)
+    return times
+
+
+def endless(problem, batches):
+    return itertools.cycle(batches) if problem.trains else itertools.repeat(batches[0])
+
+
+def _peak_bytes():
+    # On Linux getrusage also counts what the parent held when it started this process.
+    if sys.platform == "linux":
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _serve(entry, replies):
+    problem, folder = Problem(entry.workload, entry.scale), Path(entry.folder)
+    batches = problem.batches()
+    started = time.perf_counter()
+    framework = importlib.import_module(f"bench.contenders.{MODULES[entry.contender]}")
+    with np.load(folder / "weights.npz") as weights:
+        step, batches = framework.prepare(entry, problem, weights, batches)
+    results = [np.array(step(batches[0]))]
+    cold_seconds = time.perf_counter() - started
+    # The same batch again shows the update; another one shows that inputs are not baked in.
+    results += [np.array(step(batch)) for batch in batches[:2]]
+    np.save(folder / f"{entry.contender}.npy", results)
+    print(json.dumps({"cold_seconds": cold_seconds}), file=replies, flush=True)
+    stream = endless(problem, batches)
+    for line in sys.stdin:
+        reply = {"seconds": median_step(step, stream, float(line)), "peak_bytes": _peak_bytes()}
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    with os.fdopen(os.dup(1), "w") as replies:
+        os.dup2(2, 1)  # whatever a framework prints must not be taken for a reply
+        _serve(Entry(**json.loads(sys.argv[1])), replies)

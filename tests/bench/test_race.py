@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+
+from bench import report
+from bench.contenders import Entry
+from bench.race import Outcome, Timing, disagreements, race
+from bench.workloads import WORKLOADS, Problem
+
+
+@pytest.mark.parametrize("name", ["cnn", "gpt", "resnet50"])
+def test_zyxc_and_pytorch_agree_and_are_timed(name):
+    outcome = race(Entry("zyxc", name, "tiny", threads=1, tune=0), ["torch"], 2, 0)
+    assert outcome.failures == {}
+    assert {name: len(timing.rounds) for name, timing in outcome.timings.items()} == {
+        "zyxc": 2,
+        "torch": 2,
+    }
+
+
+def test_a_contender_that_fails_is_reported():
+    outcome = race(Entry("zyxc", "matmul", "tiny", threads=1, tune=-1), [], 1, 0)
+    assert outcome.timings == {}
+    assert "tune" in outcome.failures["zyxc"]
+    assert "FAILED matmul, zyxc" in report.table([outcome], peak_flops=1)
+
+
+@pytest.mark.parametrize("wrong", [[1, 2, 3.01], [1, 2, np.nan], [1, 2]])
+def test_wrong_results_are_noticed(wrong):
+    right = np.array([1.0, 2, 3])
+    results = {"zyxc": np.array(wrong), "torch": right, "jax": right + 1e-6}
+    assert list(disagreements(results)) == ["zyxc"]
+
+
+def test_speed_is_against_the_fastest_peer():
+    timings = {"zyxc": Timing(1, 0.002), "torch": Timing(1, 0.008), "jax": Timing(1, 0.004)}
+    outcome = Outcome("mlp", "standard", 1_000_000, timings)
+    row = report.table([outcome], peak_flops=1e9).splitlines()[2]
+    assert row.replace("|", "").split()[:5] == ["mlp", "zyxc", "2", "2.00x", "50%"]
+    assert "geometric mean 2.00x" in report.summary([outcome])
+
+
+@pytest.mark.parametrize(
+    ("name", "gigaflops"),
+    [("mlp", 0.0262), ("cnn", 1.46), ("lstm", 0.537), ("gpt", 5.84), ("resnet50", 8.18)],
+)
+def test_work_is_counted(name, gigaflops):
+    assert Problem(name, "standard").sketch()[1] == pytest.approx(gigaflops * 1e9, rel=0.005)
+
+
+@pytest.mark.parametrize("name", [name for name in WORKLOADS if name != "dispatch"])
+def test_odd_sizes_are_odd(name):
+    sizes = vars(Problem(name, "odd").size)
+    assert all(np.all(np.mod(size, 2)) for key, size in sizes.items() if "depth" not in key)
