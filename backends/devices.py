@@ -1,7 +1,12 @@
 """Naming and finding devices."""
 
+import functools
+
 from zyxc import settings
+from zyxc.backends.c.backend import CBackend
+from zyxc.backends.protocol import Backend
 from zyxc.errors import BackendError
+from zyxc.settings import Debug, Settings
 
 BACKENDS = ("c", "reference")
 
@@ -17,3 +22,16 @@ def canonical_device(device: str | None) -> str:
             f"{origin} is {given!r}, which is no device; use {' or '.join(BACKENDS)}"
         )
     return name
+
+
+@functools.lru_cache(maxsize=8)
+def backend_for(device: str, given: Settings) -> Backend | None:
+    """The backend of a canonical device, or None if programs are to be interpreted.
+
+    Raises MissingCompiler if the device needs a compiler that this machine does not have.
+    """
+    if device == "reference":
+        return None
+    backend = CBackend(given)
+    given.trace(Debug.DEVICES, lambda: f"zyxc: device {device} is {backend.description}")
+    return backend

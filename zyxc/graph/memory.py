@@ -1,6 +1,8 @@
 """Host memory for values."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -19,6 +21,13 @@ def allocate(shape: Shape, dtype: DType) -> Array:
     raw = np.empty(nbytes + CACHE_LINE, np.uint8)
     start = -raw.ctypes.data % CACHE_LINE
     return raw[start : start + nbytes].view(dtype.numpy).reshape(shape)
+
+
+def allocator(shape: Shape, dtype: DType) -> Callable[[], Array]:
+    """`allocate` for one form, for where a microsecond counts."""
+    if math.prod(shape) * dtype.itemsize < _WORTH_ALIGNING:
+        return functools.partial(np.empty, shape, dtype.numpy)
+    return functools.partial(allocate, shape, dtype)
 
 
 def copied(array: Array, dtype: DType) -> Array:

@@ -1,0 +1,257 @@
+"""The loop IR as C with GCC's vector extensions, which Clang has too."""
+
+import math
+from collections.abc import Sequence
+
+from zyxc.backends.c.support import Support, in_memory, in_registers, signed
+from zyxc.backends.executable import Code, aligned
+from zyxc.backends.printer import Printer
+from zyxc.errors import BackendError
+from zyxc.graph.dtypes import DType, from_bits
+from zyxc.graph.ops import FLOAT_ONLY, Op
+from zyxc.kernel.index import Index
+from zyxc.kernel.loops import (
+    Access,
+    Buffer,
+    Define,
+    Function,
+    Intrinsic,
+    Kind,
+    Loop,
+    Space,
+    Value,
+)
+from zyxc.kernel.target import VECTOR_FUNCTIONS
+
+_INFIX = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.AND: "&", Op.OR: "|", Op.XOR: "^"}
+_COMPARISONS = {Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
+_ROUNDING = frozenset({Op.SQRT, Op.FLOOR, Op.CEIL, Op.ROUND, Op.TRUNC})
+_LIBM_NAMES = {Op.ROUND: "rint", Op.REM: "fmod", Op.ABS: "fabs"}
+
+
+class CPrinter(Printer):
+    index_type = "i64"
+
+    def __init__(self, vector_bytes: int, has_avx: bool, has_fma: bool) -> None:
+        super().__init__()
+        self._support = Support(vector_bytes, has_avx)
+        self._native_lanes = vector_bytes // 4
+        self._has_avx = has_avx
+        self._has_fma = has_fma
+
+    def code(self, function: Function, arguments: Sequence[Buffer]) -> Code:
+        """The function. Its scratch memory comes as one more argument."""
+        self._threads = function.threads
+        lines = ["void kernel(void **args, int thread, int threads) {"]
+        for at, buffer in enumerate(arguments):
+            lines.append(f"  {self._pointer(buffer)} = args[{at}];")
+        used = 0
+        for buffer in function.locals:
+            start = f"(void *)((char *)args[{len(arguments)}] + {used})"
+            lines.append(f"  {self._pointer(buffer)} = {start};")
+            used += aligned(buffer.nbytes)
+        source = "\n".join([*lines, *self.lines(function.body), "}\n"])
+        support = tuple(self._support.definitions.values())
+        return Code(source, function.threads, support, used, function.is_steady)
+
+    def _pointer(self, buffer: Buffer) -> str:
+        qualifier = "const " * (buffer.space is Space.INPUT)
+        return f"{qualifier}{self._support.type(in_memory(buffer.dtype))} *{buffer.name}"
+
+    def type(self, value: Value) -> str:
+        return self._support.type(value.dtype, value.lanes)
+
+    def loop_header(self, loop: Loop) -> list[str]:
+        start, stop = self.index(loop.start), self.index(loop.stop)
+        if loop.kind in (Kind.PARALLEL, Kind.GROUP) and self._threads > 1:
+            count = self.index(loop.stop - loop.start)
+            start, stop = (
+                f"{start} + ".removeprefix("0 + ") + f"(i64)({count}) * {part} / {self._threads}"
+                for part in ("thread", "(thread + 1)")
+            )
+        unroll = loop.variable.extent if loop.kind is Kind.UNROLLED else loop.unroll
+        # Left to itself, the compiler would unroll short loops whatever their size.
+        return [f"#pragma GCC unroll {unroll}", self.counted(loop, start, stop)]
+
+    def barrier(self) -> str:
+        raise BackendError("a barrier must be turned into separate loops before C is printed")
+
+    def prefetch(self, access: Access) -> str:
+        return f"__builtin_prefetch({self._address(access)}, 0, 2)"
+
+    def _address(self, access: Access) -> str:
+        return f"{access.buffer.name} + ({self.index(access.index)})"
+
+    def store(self, access: Access, value: Value) -> str:
+        dtype, lanes, text = in_memory(value.dtype), value.lanes, self.name(value)
+        if value.dtype is DType.Bool:
+            text = self._convert(f"({text} & 1)", dtype, lanes)
+        if lanes == 1:
+            return f"{access.buffer.name}[{self.index(access.index)}] = {text}"
+        if access.width == lanes:
+            return f"*({self._support.unaligned(dtype, lanes)} *)({self._address(access)}) = {text}"
+        function = self._support.store_part(dtype, lanes, access.width)
+        return f"{function}({self._address(access)}, {text})"
+
+    def _load(self, access: Access, lanes: int) -> str:
+        buffer, support = access.buffer, self._support
+        dtype, index = in_memory(buffer.dtype), self.index(access.index)
+        if lanes == 1:
+            text = f"{buffer.name}[{index}]"
+        elif access.is_guarded:
+            text = f"{support.load_guarded(dtype, lanes)}({buffer.name}, {index}, {buffer.size})"
+        elif access.width == lanes:
+            text = f"*(const {support.unaligned(dtype, lanes)} *)({self._address(access)})"
+        else:
+            text = f"{support.load_part(dtype, lanes, access.width)}({self._address(access)})"
+        if buffer.dtype is DType.Bool:
+            return self._mask(f"{self._convert(text, DType.I32, lanes)} != 0", DType.I32, lanes)
+        return text
+
+    def expression(self, definition: Define) -> str:
+        value, op, operands, attr = definition
+        dtype, lanes, names = value.dtype, value.lanes, [self.name(x) for x in operands]
+        if isinstance(attr, Access):
+            return self._load(attr, lanes)
+        if isinstance(attr, Index):
+            return self.index(attr)
+        if isinstance(attr, tuple):
+            return f"__builtin_shufflevector({', '.join([*names, *map(str, attr)])})"
+        if attr is not None:
+            return self._literal(attr, dtype) if op is Intrinsic.LITERAL else f"{names[0]}[{attr}]"
+        if op is Intrinsic.SPLAT:
+            return f"{self._support.splat(dtype, lanes)}({names[0]})"
+        if op is Intrinsic.PACK:
+            return f"{{{', '.join(names)}}}"
+        if op is Intrinsic.FMA:
+            return self._multiply_add(dtype, lanes, names)
+        if isinstance(op, Intrinsic):
+            return names[0]
+        if op is Op.CAST:
+            return self._cast(names[0], operands[0].dtype, dtype, lanes)
+        if op is Op.BITCAST:
+            return self._reinterpret(names[0], operands[0].dtype, dtype, lanes)
+        return self._operation(op, operands[-1].dtype, lanes, names)
+
+    def _literal(self, bits: int, dtype: DType) -> str:
+        if dtype is DType.Bool:
+            return str(-bits)
+        number = from_bits(bits, in_registers(dtype)).item()
+        if not isinstance(number, float):
+            return str(number) if abs(number) < 2**31 else f"{bits:#x}ull"
+        if math.isfinite(number):
+            return repr(number) + "f" * (dtype is DType.F32)
+        return self._reinterpret(f"{bits:#x}ull", dtype.unsigned, dtype, 1)
+
+    def _convert(self, text: str, dtype: DType, lanes: int) -> str:
+        name = self._support.type(dtype, lanes)
+        return f"({name}){text}" if lanes == 1 else f"__builtin_convertvector({text}, {name})"
+
+    def _reinterpret(self, text: str, source: DType, dtype: DType, lanes: int) -> str:
+        old, new = self._support.type(source, lanes), self._support.type(dtype, lanes)
+        if lanes > 1:
+            return f"({new}){text}"
+        return f"((union {{ {old} old; {new} new; }}){{{text}}}).new"
+
+    def _mask(self, comparison: str, compared: DType, lanes: int) -> str:
+        if lanes == 1:
+            return f"-({comparison})"
+        is_mask = signed(compared) is DType.I32
+        return f"({comparison})" if is_mask else self._convert(comparison, DType.I32, lanes)
+
+    def _select(self, mask: str, then: str, otherwise: str, dtype: DType, lanes: int) -> str:
+        if lanes == 1:
+            return f"({mask} ? {then} : {otherwise})"
+        return f"{self._support.select(in_registers(dtype), lanes)}({mask}, {then}, {otherwise})"
+
+    def _cast(self, text: str, source: DType, dtype: DType, lanes: int) -> str:
+        if source.is_half or dtype.is_half:
+            width = max(lanes, 4)
+            name = f"from_{source.name}" if source.is_half else f"to_{dtype.name}"
+            given, got = (DType.U32, dtype) if source.is_half else (DType.F32, DType.U16)
+            text = self._convert(text, given, lanes)
+            if lanes == 1:
+                text = f"{self._support.splat(given, width)}({text})"
+            text = f"{self._support.half_conversion(name.lower(), width)}({text})"
+            return self._convert(text + "[0]" * (lanes == 1), got, lanes)
+        if dtype is DType.Bool:
+            return self._mask(f"{text} != 0", source, lanes)
+        if source is DType.Bool:
+            text = f"({text} & 1)"
+        elif source.is_float and dtype.is_integer and dtype not in (DType.I64, DType.U64):
+            text = self._convert(text, DType.I64, lanes)
+        return self._convert(text, dtype, lanes)
+
+    def _multiply_add(self, dtype: DType, lanes: int, names: list[str]) -> str:
+        size, arguments = lanes * dtype.itemsize, ", ".join(names)
+        if self._has_fma and dtype is DType.F32 and lanes == self._native_lanes:
+            return f"zx_fma({arguments})"
+        if (
+            self._has_fma
+            and self._has_avx
+            and dtype is DType.F64
+            and size == 4 * self._native_lanes
+        ):
+            suffix, extra = ("512_mask", ", 0xff, 4") if size == 64 else ("256", "")
+            return f"__builtin_ia32_vfmaddpd{suffix}({arguments}{extra})"
+        return "{} * {} + {}".format(*names)
+
+    def _operation(self, op: Op, dtype: DType, lanes: int, names: list[str]) -> str:
+        a, b = names[0], names[-1]
+        is_native = dtype is DType.F32 and lanes == self._native_lanes
+        if op is Op.WHERE:
+            return self._select(a, names[1], b, dtype, lanes)
+        if op in _COMPARISONS:
+            # True is -1 in a register, so Bool orders the other way round.
+            left, right = (b, a) if dtype is DType.Bool else (a, b)
+            return self._mask(f"{left} {_COMPARISONS[op]} {right}", dtype, lanes)
+        if op in (Op.MAX, Op.MIN):
+            return self._extreme(op, a, b, dtype, lanes)
+        if op is Op.NEG:
+            return f"-{a}"
+        if op is Op.ABS and not dtype.is_float:
+            return self._select(self._mask(f"{a} < 0", dtype, lanes), f"-{a}", a, dtype, lanes)
+        if op is Op.ABS and is_native:
+            return f"zx_magnitude({a})"
+        if op in (Op.SHL, Op.SHR):
+            return self._shift(op, a, b, dtype, lanes)
+        if op in _INFIX and (dtype.is_float or op is not Op.DIV):
+            return f"{a} {_INFIX[op]} {b}"
+        if op in VECTOR_FUNCTIONS | _ROUNDING and is_native:
+            return f"zx_{op.name.lower()}({a})"
+        lanes_of = [[f"{x}[{lane}]" if lanes > 1 else x for x in names] for lane in range(lanes)]
+        calls = [self._scalar_call(op, dtype, ", ".join(arguments)) for arguments in lanes_of]
+        return calls[0] if lanes == 1 else f"{{{', '.join(calls)}}}"
+
+    def _scalar_call(self, op: Op, dtype: DType, arguments: str) -> str:
+        if not dtype.is_float:
+            return f"{self._support.divide(dtype, op is Op.REM)}({arguments})"
+        if op in VECTOR_FUNCTIONS and dtype is DType.F32:
+            # The same bits as in a vector, so that a value does not depend on the schedule.
+            return f"zx_{op.name.lower()}(zx_splat({arguments}))[0]"
+        assert op in FLOAT_ONLY or op in _LIBM_NAMES
+        name = _LIBM_NAMES.get(op, op.name.lower())
+        return f"__builtin_{name}{'f' * (dtype is DType.F32)}({arguments})"
+
+    def _extreme(self, op: Op, a: str, b: str, dtype: DType, lanes: int) -> str:
+        if dtype is DType.Bool:
+            return f"{a} {'|' if op is Op.MAX else '&'} {b}"
+        wins = self._mask(f"{a} {'>' if op is Op.MAX else '<'} {b}", dtype, lanes)
+        if not dtype.is_float:
+            return self._select(wins, a, b, dtype, lanes)
+        is_nan = self._mask(f"{a} != {a}", dtype, lanes)
+        if self._has_avx and dtype is DType.F32 and lanes == self._native_lanes:
+            clamped = f"zx_at_{'least' if op is Op.MAX else 'most'}({b}, {a})"
+            return self._select(is_nan, a, clamped, dtype, lanes)
+        return self._select(f"({wins} | {is_nan})", a, b, dtype, lanes)
+
+    def _shift(self, op: Op, a: str, b: str, dtype: DType, lanes: int) -> str:
+        last = 8 * dtype.itemsize - 1
+        name, unsigned = (self._support.type(each, lanes) for each in (dtype, dtype.unsigned))
+        fits = self._mask(f"({unsigned}){b} <= {last}", dtype, lanes)
+        if op is Op.SHL:
+            shifted = f"({name})(({unsigned}){a} << (({unsigned}){b} & {last}))"
+        else:
+            shifted = f"{a} >> ({b} & {last})"
+        emptied = f"{a} >> {last}" if op is Op.SHR and dtype.is_signed else f"{a} ^ {a}"
+        return self._select(fits, shifted, emptied, dtype, lanes)

@@ -1,0 +1,82 @@
+"""Finding the C compiler, learning what it can target here, and running it."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from zyxc.errors import BackendError
+
+_FLAGS = ("-shared", "-fPIC", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fwrapv")
+_HOST_FLAGS = {"x86_64": ("-march=native", "-mtune=generic", "-mprefer-vector-width=512")}
+_REMEDY = "install gcc or clang, run `pip install 'zyxc[cc]'`, or point CC at a compiler"
+
+
+class MissingCompiler(BackendError):
+    pass
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    command: tuple[str, ...]
+    macros: str  # all that the compiler predefines for this machine: its version, and CPU features
+
+    def defines(self, macro: str) -> bool:
+        return f"#define {macro} " in self.macros
+
+    @property
+    def version(self) -> str:
+        version = self.macros.partition('#define __VERSION__ "')[2].partition('"')[0]
+        return version if self.defines("__clang__") else f"GCC {version}"
+
+    def build(self, source: str, library: Path, *flags: str) -> None:
+        command = [*self.command, *flags, "-x", "c", "-", "-o", str(library), "-lm"]
+        result = subprocess.run(
+            command, input=source, capture_output=True, text=True, errors="replace"
+        )
+        if result.returncode:
+            errors = [line for line in result.stderr.splitlines() if "error" in line]
+            cause = "\n".join(errors[:8]) or result.stderr[-2000:]
+            raise BackendError(f"{self.command[0]} could not compile a kernel:\n{cause}")
+
+
+@functools.cache
+def find_toolchain(cc: str | None) -> Toolchain:
+    """The compiler that CC names, else the first that works. Flags in CC override zyxc's own."""
+    if cc:
+        candidates = [shlex.split(cc)]
+    else:
+        candidates = [[name] for name in ("cc", "gcc", "clang") if shutil.which(name)]
+        if importlib.util.find_spec("ziglang"):
+            candidates.append([sys.executable, "-m", "ziglang", "cc"])
+    problems = []
+    for words in candidates:
+        own = [word for word in words if word.startswith(("-m", "-O", "-f")) and word != "-m"]
+        command = (*words, *_FLAGS, *_HOST_FLAGS.get(platform.machine(), ()), *own)
+        try:
+            probe = [*command, "-dM", "-E", "-x", "c", "-"]
+            result = subprocess.run(probe, input=_PROBE, capture_output=True, text=True, check=True)
+            return Toolchain(command, "\n".join(sorted(result.stdout.splitlines())))
+        except OSError as error:
+            problems.append(f"{words[0]}: {error.strerror}")
+        except subprocess.CalledProcessError as error:
+            reason = next(
+                (line for line in error.stderr.splitlines() if "error" in line), "it failed"
+            )
+            problems.append(f"{words[0]}: {reason}")
+    raise MissingCompiler(
+        f"no usable C compiler ({'; '.join(problems) or 'none found'}); {_REMEDY}"
+    )
+
+
+_PROBE = """#if !__has_builtin(__builtin_shufflevector)
+#error zyxc needs GCC 12, Clang 14 or newer
+#endif
+"""

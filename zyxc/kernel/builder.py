@@ -1,0 +1,225 @@
+"""Writing loop IR. The builder merges repeated operations and lifts each out of needless loops."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from zyxc.graph.dtypes import DType, Scalar, to_bits
+from zyxc.graph.ops import COMPARISONS, Op
+from zyxc.kernel.index import ZERO, Index, Variable, fixed
+from zyxc.kernel.loops import (
+    Access,
+    Assign,
+    Bind,
+    Buffer,
+    Define,
+    Function,
+    If,
+    Intrinsic,
+    Kind,
+    Loop,
+    Prefetch,
+    Space,
+    Statement,
+    Store,
+    Value,
+)
+
+
+@dataclass
+class _Scope:
+    statements: list[Statement]
+    floor: int  # the depth of the innermost scope that may not run at all
+    known: dict[Hashable, Value] = field(default_factory=dict)
+
+
+class Builder:
+    def __init__(self, threads: int = 1, is_steady: bool = False) -> None:
+        self.function = Function(threads=threads, is_steady=is_steady)
+        self._scopes = [_Scope(self.function.body, 0)]
+        self._depths: dict[Value | Variable, int] = {}
+
+    def emit(self, statement: Statement) -> None:
+        self._scopes[-1].statements.append(statement)
+
+    def local(self, name: str, dtype: DType, size: int, space: Space = Space.PRIVATE) -> Buffer:
+        buffer = Buffer(f"{name}{len(self.function.locals)}", dtype, size, space)
+        self.function.locals.append(buffer)
+        return buffer
+
+    @contextmanager
+    def _scope(self, statements: list[Statement], may_not_run: bool) -> Iterator[None]:
+        floor = len(self._scopes) if may_not_run else self._scopes[-1].floor
+        self._scopes.append(_Scope(statements, floor))
+        yield
+        self._scopes.pop()
+
+    @contextmanager
+    def loop(
+        self,
+        name: str,
+        stop: Index | int,
+        kind: Kind = Kind.SERIAL,
+        *,
+        start: Index = ZERO,
+        unroll: int = 1,
+    ) -> Iterator[Index]:
+        """A loop over `range(start, stop)`; one that runs exactly once leaves no trace."""
+        stop = fixed(stop) if isinstance(stop, int) else stop
+        if stop - start == fixed(1) and (kind is Kind.SERIAL or self.function.threads == 1):
+            yield start
+            return
+        variable = Variable(name, stop.high)
+        self._depths[variable] = len(self._scopes)
+        loop = Loop(variable, start, stop, kind, [], unroll)
+        with self._scope(loop.body, may_not_run=(stop - start).low < 1):
+            yield variable.index
+        self.emit(loop)
+
+    def branches(self, conditions: Iterable[Index]) -> Iterator[bool]:
+        """Yields True inside the branch where no condition is negative, then False in the other.
+
+        A branch that can never be taken is left out, and then so is the test.
+        """
+        open_conditions = tuple(condition for condition in conditions if condition.low < 0)
+        if not open_conditions or any(condition.high < 0 for condition in open_conditions):
+            yield not open_conditions
+            return
+        choice = If(open_conditions, [], [])
+        for holds, statements in ((True, choice.then), (False, choice.otherwise)):
+            with self._scope(statements, may_not_run=True):
+                yield holds
+        self.emit(choice)
+
+    def is_visible(self, value: Value) -> bool:
+        depth = self._depths[value]
+        return depth < len(self._scopes) and self._scopes[depth].known.get(value) is value
+
+    def _define(
+        self,
+        op: Op | Intrinsic,
+        operands: Sequence[Value],
+        value: Value,
+        attr: int | Index | Access | tuple[int, ...] | None = None,
+    ) -> Value:
+        depths, here = self._depths, len(self._scopes) - 1
+        depth = max([depths[operand] for operand in operands], default=0)
+        varies = value.is_mutable or any(operand.is_mutable for operand in operands)
+        if isinstance(attr, Index | Access):
+            index = attr.index if isinstance(attr, Access) else attr
+            depth = max([depth, *(depths[variable] for variable in index.variables)])
+            varies |= isinstance(attr, Access) and attr.buffer.space is not Space.INPUT
+        key = (op, *operands, value.dtype, value.lanes, attr)
+        if varies:
+            depth = here
+        else:
+            for scope in self._scopes[depth:]:
+                if key in scope.known:
+                    return scope.known[key]
+            if isinstance(attr, Access) and not attr.is_in_bounds:
+                depth = max(depth, self._scopes[-1].floor)
+            self._scopes[depth].known[key] = value
+        depths[value] = depth
+        self._scopes[depth].known[value] = value
+        self._scopes[depth].statements.append(Define(value, op, tuple(operands), attr))
+        return value
+
+    def literal(self, bits: int, dtype: DType) -> Value:
+        return self._define(Intrinsic.LITERAL, (), Value(dtype), bits)
+
+    def constant(self, number: Scalar, dtype: DType, lanes: int = 1) -> Value:
+        return self.splat(self.literal(to_bits(number, dtype), dtype), lanes)
+
+    def index(self, index: Index, dtype: DType) -> Value:
+        return self._define(Intrinsic.INDEX, (), Value(dtype), index)
+
+    def bind(self, value: Value, extent: int) -> Index:
+        """An integer scalar as an index, clamped into `range(extent)`."""
+        wide = self.cast(value, DType.I64)
+        wide = self.apply(Op.MAX, wide, self.constant(0, DType.I64))
+        wide = self.apply(Op.MIN, wide, self.constant(extent - 1, DType.I64))
+        variable = Variable("at", extent)
+        self._depths[variable] = depth = self._depths[wide]
+        self._scopes[depth].statements.append(Bind(variable, wide))
+        return variable.index
+
+    def apply(self, op: Op | Intrinsic, *operands: Value, dtype: DType | None = None) -> Value:
+        """An elementwise operation. Scalars among vectors are spread over the lanes."""
+        lanes = max(operand.lanes for operand in operands)
+        dtype = dtype or (DType.Bool if op in COMPARISONS else operands[-1].dtype)
+        return self._define(op, [self.splat(x, lanes) for x in operands], Value(dtype, lanes))
+
+    def cast(self, value: Value, dtype: DType) -> Value:
+        return value if value.dtype is dtype else self.apply(Op.CAST, value, dtype=dtype)
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        if value.lanes == lanes:
+            return value
+        return self._define(Intrinsic.SPLAT, [value], Value(value.dtype, lanes))
+
+    def pack(self, scalars: Sequence[Value], lanes: int) -> Value:
+        return self._define(Intrinsic.PACK, scalars, Value(scalars[0].dtype, lanes))
+
+    def lane(self, value: Value, lane: int) -> Value:
+        if value.lanes == 1:
+            return value
+        return self._define(Intrinsic.LANE, [value], Value(value.dtype), lane)
+
+    def shuffle(self, left: Value, right: Value, sources: Iterable[int]) -> Value:
+        result = Value(left.dtype, left.lanes)
+        return self._define(Intrinsic.SHUFFLE, [left, right], result, tuple(sources))
+
+    def mutable(self, initial: Value) -> Value:
+        return self._define(Intrinsic.COPY, [initial], Value(initial.dtype, initial.lanes, True))
+
+    def snapshot(self, value: Value) -> Value:
+        """What a mutable value holds now."""
+        return self._define(Intrinsic.COPY, [value], Value(value.dtype, value.lanes))
+
+    def assign(self, target: Value, value: Value) -> None:
+        self.emit(Assign(target, self.splat(value, target.lanes)))
+
+    def load(self, access: Access, lanes: int = 1) -> Value:
+        return self._define(Intrinsic.LOAD, (), Value(access.buffer.dtype, lanes), access)
+
+    def store(self, access: Access, value: Value) -> None:
+        self.emit(Store(access, value))
+
+    def prefetch(self, buffer: Buffer, index: Index) -> None:
+        self.emit(Prefetch(Access(buffer, index)))
+
+    def fold_lanes(self, combine: Op, value: Value) -> Value:
+        """The lanes of `value` combined into one scalar, pairwise."""
+        distance = value.lanes // 2
+        while distance:
+            partners = self.shuffle(value, value, (lane ^ distance for lane in range(value.lanes)))
+            value, distance = self.apply(combine, value, partners), distance // 2
+        return self.lane(value, 0)
+
+    def transpose(self, rows: Sequence[Value]) -> list[Value]:
+        """The columns of a square of vectors, by the shuffles that CPUs have in one instruction."""
+        rows, lanes = list(rows), len(rows)
+        distance = 1
+        while distance < lanes:
+            low, high = (_exchange(lanes, distance, half) for half in (0, 1))
+            for first in (row for row in range(lanes) if not row & distance):
+                pair = rows[first], rows[first + distance]
+                rows[first], rows[first + distance] = (self.shuffle(*pair, s) for s in (low, high))
+            distance *= 2
+        if lanes < 4:
+            return rows
+        # Interleaving leaves the middle two of every four columns swapped.
+        return [rows[column ^ 3 if column % 4 in (1, 2) else column] for column in range(lanes)]
+
+
+def _exchange(lanes: int, distance: int, half: int) -> list[int]:
+    if distance == 1 and lanes >= 4:
+        return [
+            lane // 4 * 4 + 2 * half + lane % 4 // 2 + lane % 2 * lanes for lane in range(lanes)
+        ]
+    return [
+        (lane & ~distance) + half * distance + (lanes if lane & distance else 0)
+        for lane in range(lanes)
+    ]

@@ -1,0 +1,230 @@
+"""The CPU template for contractions: its parameters, its first guesses and their estimated cost."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable
+
+from zyxc.kernel.computation import Computation, Element
+from zyxc.kernel.index import ceil_div, volume
+from zyxc.kernel.product import Product
+from zyxc.kernel.target import Target, step_cycles, traffic
+from zyxc.kernel.template import Built, Schedule, Template
+from zyxc.kernel.tiling import (
+    AHEAD,
+    BY_BLOCK,
+    BY_COLUMNS,
+    BY_DEPTH,
+    BY_ROWS,
+    IN_PLACE,
+    Roles,
+    Tiling,
+    widest_stride,
+)
+
+_DEPTHS = (64, 128, 256, 384, 512, 768, 1024, 2048)
+_WIDTHS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
+_HEIGHTS = (64, 128, 256, 512, 1024)
+_FMA_LATENCY = 4
+
+
+class Contraction(Template):
+    """A register tile of sums, fed from packed panels, with the kernel's other work around it.
+
+    column: which axis the vectors lie along
+    rows, vectors: the size of the register tile
+    height, width, depth: bounds on a block, in elements
+    pack: the vector operand is read in place (0), or packed by block (1) or ahead of all tiles (2)
+    stage: 1 to copy each tile's rows of the other operand together first
+    divide: threads share out rows (0), columns (1) or depth (2)
+    unroll: steps of depth per trip of the innermost loop
+    """
+
+    name = "contraction"
+
+    def __init__(self, computation: Computation, target: Target) -> None:
+        super().__init__(computation, target)
+        self._roles = roles_of(computation)
+
+    @functools.cached_property
+    def space(self) -> dict[str, tuple[int, ...]]:
+        return {
+            "column": tuple(range(len(self._roles))),
+            "rows": tuple(range(1, self.target.registers // 2)),
+            "vectors": tuple(range(1, self.target.registers // 4 + 1)),
+            "height": _HEIGHTS,
+            "width": _WIDTHS,
+            "depth": _DEPTHS,
+            "pack": (IN_PLACE, BY_BLOCK, AHEAD),
+            "stage": (0, 1),
+            "divide": (BY_ROWS, BY_COLUMNS, BY_DEPTH),
+            "unroll": (1, 2, 4),
+            "threads": self._thread_counts,
+        }
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        roles = self._roles[0]
+        extents = volume(roles.outer), volume(roles.rows), roles.column.extent, volume(roles.depth)
+        traits = roles.is_left_transposed, roles.is_right_transposed, roles.is_right_steady
+        return *extents, *(16**trait for trait in traits)
+
+    def _settle(self, schedule: Schedule) -> Schedule | None:
+        roles = self._roles[schedule["column"]]
+        rows = schedule["rows"] = min(schedule["rows"], volume(roles.rows))
+        vectors = min(schedule["vectors"], ceil_div(roles.column.extent, self.lanes))
+        schedule["vectors"] = vectors
+        if rows * vectors + vectors + 1 > self.target.registers:
+            return None
+        schedule["stage"] |= not isinstance(roles.left, Element)
+        is_readable = (
+            isinstance(roles.right, Element) and widest_stride(roles.right, roles.column) == 1
+        )
+        if schedule["pack"] == IN_PLACE and not is_readable:
+            schedule["pack"] = BY_BLOCK
+        if schedule["threads"] == 1:
+            schedule["divide"] = BY_ROWS
+        # Bounds that give the same blocks are the same schedule; keep the loosest that fits.
+        for name, choices, extent in (
+            ("depth", _DEPTHS, volume(roles.depth)),
+            ("width", _WIDTHS, roles.column.extent),
+            ("height", _HEIGHTS, volume(roles.rows)),
+        ):
+            schedule[name] = min(
+                schedule[name], next((c for c in choices if c >= extent), choices[-1])
+            )
+        if not Tiling.of(roles, schedule, self.lanes).is_summed_in_memory:
+            schedule["height"] = _HEIGHTS[0]
+        return schedule
+
+    def _guesses(self) -> Iterable[Schedule]:
+        target = self.target
+        for column, roles in enumerate(self._roles):
+            itemsize = roles.fold.dtype.itemsize
+            packs = [AHEAD] if roles.is_right_steady else [IN_PLACE, BY_BLOCK]
+            stages = (0, 1) if roles.is_left_transposed else (0,)
+            depth = 256 if roles.is_left_transposed else 1024
+            block = min(depth, volume(roles.depth)) * itemsize
+            width = max((w for w in _WIDTHS if w * block <= target.level2_bytes // 2), default=16)
+            sharing = [(1, BY_ROWS), *itertools.product([target.threads], self.space["divide"])]
+            for (rows, vectors), pack, stage, (threads, divide) in itertools.product(
+                self._best_tiles(roles), packs, stages, sharing
+            ):
+                yield {
+                    "column": column,
+                    "rows": rows,
+                    "vectors": vectors,
+                    "height": 512,
+                    "width": width,
+                    "depth": depth,
+                    "pack": pack,
+                    "stage": stage,
+                    "divide": divide,
+                    "unroll": 2,
+                    "threads": threads,
+                }
+
+    def _best_tiles(self, roles: Roles) -> list[tuple[int, int]]:
+        registers, most_rows = self.target.registers, self.space["rows"][-1]
+        tiles = {
+            (min(rows, volume(roles.rows)), min(vectors, ceil_div(roles.column.extent, self.lanes)))
+            for vectors in self.space["vectors"]
+            for rows in range(1, min(most_rows, (registers - 1 - vectors) // vectors) + 1)
+        }
+        return sorted(sorted(tiles), key=lambda tile: self._tile_cycles(roles, *tile))[:2]
+
+    def _tile_cycles(self, roles: Roles, rows: int, vectors: int) -> float:
+        """For one step of depth, over all the tiles of one product."""
+
+        def sizes(extent: int, size: int) -> list[tuple[int, int]]:
+            return [(size, extent // size), *([(extent % size, 1)] if extent % size else [])]
+
+        def cycles(rows: int, vectors: int) -> float:
+            # Rows that are read in place each take an address register, and a way of the cache.
+            crowding = 1 + 0.04 * max(0, rows - 6)
+            issue = max(rows * vectors, rows + vectors, 2 * _FMA_LATENCY) / 2
+            return crowding * (issue + 0.04 * (rows + 2 * vectors))
+
+        return sum(
+            cycles(height, width) * down * across
+            for height, down in sizes(volume(roles.rows), rows)
+            for width, across in sizes(ceil_div(roles.column.extent, self.lanes), vectors)
+        )
+
+    @functools.cached_property
+    def _vector_cycles(self) -> list[tuple[float, float, float]]:
+        """For each choice of column: to stage, to pack, and to finish one vector."""
+        lanes, costs = self.lanes, []
+        for roles in self._roles:
+            along = roles.rows[-1] if roles.is_left_transposed else roles.depth[-1]
+            stage = 1 + step_cycles([roles.left], [], along, lanes)
+            along = roles.depth[-1] if roles.is_right_transposed else roles.column
+            pack = 2 + 3 * roles.is_right_transposed + step_cycles([roles.right], [], along, lanes)
+            costs.append(
+                (stage, pack, 1 + step_cycles([], self.computation.outputs, roles.column, lanes))
+            )
+        return costs
+
+    @functools.cached_property
+    def _traffic(self) -> int:
+        return traffic(self.computation)
+
+    def seconds(self, schedule: Schedule) -> float:
+        roles, lanes = self._roles[schedule["column"]], self.lanes
+        tiling = Tiling.of(roles, schedule, lanes)
+        height, depth = volume(roles.rows), volume(roles.depth)
+        across = ceil_div(roles.column.extent, lanes)
+        stage, pack, finish = self._vector_cycles[schedule["column"]]
+
+        cycles = depth * self._tile_cycles(roles, schedule["rows"], schedule["vectors"])
+        if schedule["pack"] == IN_PLACE:
+            cycles *= self._conflicts(roles, tiling, widest_stride(roles.right, roles.depth[-1]))
+        elif schedule["pack"] == BY_BLOCK:
+            cycles += tiling.rows.number * depth * across * pack
+        elif not roles.is_right_steady:
+            cycles += depth * across * (pack + 2)
+        if schedule["stage"]:
+            filled = min(lanes, schedule["rows"]) if roles.is_left_transposed else lanes
+            cycles += tiling.columns.number * height * depth / filled * (stage + 1)
+        else:
+            cycles *= self._conflicts(roles, tiling, widest_stride(roles.left, roles.depth[-1]))
+        cycles += height * across * (finish + 1.5 * (tiling.depth_blocks + 2 * tiling.depth_parts))
+        cycles += tiling.columns.number * height * depth / lanes / 2
+
+        threads = schedule["threads"]
+        fullest = ceil_div(tiling.tasks, threads) * tiling.rows.size * tiling.columns.size
+        fullest *= ceil_div(tiling.depth_blocks, tiling.depth_parts)
+        padded = ceil_div(height, schedule["rows"]) * schedule["rows"] * across * lanes
+        busy = min(1, volume(roles.outer) * padded * tiling.depth_blocks / (threads * fullest))
+        busy = max(busy, 1 / threads)
+        seconds = self.target.seconds(cycles * volume(roles.outer), self._traffic, threads, busy)
+        return seconds + (tiling.depth_parts > 1) * self.target.seconds(0, 0, threads)
+
+    def _conflicts(self, roles: Roles, tiling: Tiling, stride: float) -> float:
+        """The slowdown from walking the depth in place, `stride` elements a step."""
+        step = min(stride, 1 << 20) * roles.fold.dtype.itemsize
+        if step <= 64:
+            return 1.0
+        # Lines a power of two apart crowd into a few sets of the cache.
+        spread = max(64, int(step) & -int(step)) * min(
+            tiling.block_depth(roles), roles.depth[-1].extent
+        )
+        if spread <= self.target.level1_bytes:
+            return 1.01
+        return 1.1 if spread <= self.target.level2_bytes // 2 else 1.5
+
+    def build(self, schedule: Schedule, built: Built) -> None:
+        roles = self._roles[schedule["column"]]
+        Product(self.computation, self.target, roles, schedule, built).emit()
+
+
+def roles_of(computation: Computation) -> list[Roles]:
+    """Each way to see the computation as one product of matrices with work on its result."""
+    folds = computation.folds
+    if len(folds) != 1 or len(folds[0].factors) != 2 or not computation.reduced:
+        return []
+    if any(map(computation.is_per_step, computation.outputs)):
+        return []
+    options = (Roles.along(computation, axis) for axis in reversed(computation.kept))
+    return [roles for roles in options if roles]

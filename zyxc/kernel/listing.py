@@ -1,0 +1,134 @@
+"""The loop IR as text, and a check that it is well formed."""
+
+from collections.abc import Iterator, Sequence
+
+from zyxc.graph.dtypes import from_bits
+from zyxc.kernel.index import Index, Variable
+from zyxc.kernel.loops import (
+    Access,
+    Assign,
+    Bind,
+    Buffer,
+    Define,
+    If,
+    Intrinsic,
+    Loop,
+    LoopKernel,
+    Prefetch,
+    Space,
+    Statement,
+    Store,
+    Value,
+)
+
+
+class Names:
+    """Numbers values and variables in the order they appear, so equal kernels print alike."""
+
+    def __init__(self) -> None:
+        self._names: dict[Value | Variable, str] = {}
+
+    def __call__(self, thing: Value | Variable) -> str:
+        if thing not in self._names:
+            stem = thing.name if isinstance(thing, Variable) else "v"
+            self._names[thing] = f"{stem}{len(self._names)}"
+        return self._names[thing]
+
+
+def listing(kernel: LoopKernel) -> str:
+    lines = [_declaration(buffer) for buffer in kernel.arguments]
+    for function in kernel.functions:
+        lines.append(f"{'steady ' * function.is_steady}function on {function.threads} threads:")
+        lines += [f"  {_declaration(buffer)}" for buffer in function.locals]
+        lines += _lines(function.body, Names(), "  ")
+    return "\n".join(lines)
+
+
+def _declaration(buffer: Buffer) -> str:
+    return f"{buffer.space.value} {buffer.name}: {buffer.dtype}[{buffer.size}]"
+
+
+def _lines(body: Sequence[Statement], name: Names, indent: str) -> Iterator[str]:
+    def text(part: object) -> str:
+        if isinstance(part, Access):
+            width = f" +{part.width}" * (part.width > 1) + " guarded" * part.is_guarded
+            return f"{part.buffer.name}[{text(part.index)}{width}]"
+        if isinstance(part, Index):
+            return part.format(name)
+        return name(part) if isinstance(part, Value | Variable) else str(part)
+
+    for statement in body:
+        match statement:
+            case Define(value, op, operands, attr):
+                shown = (
+                    from_bits(attr, value.dtype)
+                    if isinstance(attr, int) and op is Intrinsic.LITERAL
+                    else attr
+                )
+                arguments = ", ".join(map(text, [*operands, *([] if attr is None else [shown])]))
+                kind = f"{value.dtype}" + f"x{value.lanes}" * (value.lanes > 1)
+                yield f"{indent}{name(value)}: {kind} = {op.name.lower()}({arguments})"
+            case Assign(target, value) | Bind(target, value) | Store(target, value):
+                yield f"{indent}{text(target)} = {name(value)}"
+            case Prefetch(access):
+                yield f"{indent}prefetch {text(access)}"
+            case Loop(variable, start, stop, kind, inner):
+                yield f"{indent}{kind.value} {name(variable)} in {text(start)}..{text(stop)}:"
+                yield from _lines(inner, name, indent + "  ")
+            case If(conditions, then, otherwise):
+                yield f"{indent}if {' and '.join(f'{text(c)} >= 0' for c in conditions)}:"
+                yield from _lines(then, name, indent + "  ")
+                if otherwise:
+                    yield f"{indent}else:"
+                    yield from _lines(otherwise, name, indent + "  ")
+            case _:
+                yield f"{indent}barrier"
+
+
+def verify(kernel: LoopKernel) -> None:
+    """Raise ValueError at the first use of something out of scope, or a store that cannot be."""
+    for function in kernel.functions:
+        _verify(function.body, {*kernel.arguments, *function.locals})
+
+
+def _verify(body: Sequence[Statement], outer: set[Buffer | Value | Variable]) -> None:
+    scope = set(outer)
+
+    def require(*parts: object) -> None:
+        for part in parts:
+            if isinstance(part, Access):
+                require(part.buffer, part.index)
+            elif isinstance(part, Index):
+                require(*part.variables)
+            elif isinstance(part, Buffer | Value | Variable) and part not in scope:
+                raise ValueError(f"{part} is used outside its scope")
+
+    for statement in body:
+        match statement:
+            case Define(value, _, operands, attr):
+                require(*operands, attr)
+                scope.add(value)
+            case Assign(target, value):
+                require(target, value)
+                if not target.is_mutable or (target.dtype, target.lanes) != (
+                    value.dtype,
+                    value.lanes,
+                ):
+                    raise ValueError(f"{value} cannot be assigned to {target}")
+            case Bind(variable, value):
+                require(value)
+                scope.add(variable)
+            case Store(access, value):
+                require(access, value)
+                fits = value.dtype is access.buffer.dtype and access.width <= value.lanes
+                if access.buffer.space is Space.INPUT or not fits:
+                    raise ValueError(f"{value} cannot be stored in {access.buffer}")
+            case Prefetch(access):
+                require(access)
+            case Loop(variable, start, stop, _, inner):
+                require(start, stop)
+                _verify(inner, scope | {variable})
+            case If(conditions, then, otherwise):
+                require(*conditions)
+                _verify(then, scope)
+                _verify(otherwise, scope)

@@ -1,0 +1,197 @@
+"""From a fused piece of the graph to the computations that a template schedules."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from dataclasses import dataclass
+
+from zyxc.graph.dtypes import DType
+from zyxc.graph.node import Node
+from zyxc.graph.ops import ELEMENTWISE, VIEWS, Op
+from zyxc.graph.program import Program
+from zyxc.kernel.axes import simplify_axes
+from zyxc.kernel.computation import (
+    Apply,
+    Computation,
+    Counter,
+    Element,
+    Expression,
+    Fold,
+    Guarded,
+    Literal,
+    Lookup,
+    Output,
+    walk,
+)
+from zyxc.kernel.frame import Frame, Layout, Position, moved, offset_in, through_view
+from zyxc.kernel.index import Index
+from zyxc.kernel.loops import Buffer, Space
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The work of one kernel. Its first output is the root, whose elements the loops visit."""
+
+    program: Program
+    layouts: tuple[Layout, ...]  # of the inputs, then of the outputs
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(f"{self.program}\n{self.layouts}".encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Lowered:
+    arguments: tuple[Buffer, ...]
+    computations: tuple[Computation, ...]  # to run one after the other
+
+    def may_overwrite(self, input_slot: int, output_slot: int) -> bool:
+        """Whether an output can share an input's memory: each element is read just as it goes."""
+        source, target = self.arguments[input_slot], self.arguments[output_slot]
+        first, *later = self.computations
+        written = next(out.target for out in first.outputs if out.target.buffer is target)
+        # A template may read a fold's operands at any time, or more than once.
+        unsafe = [*walk(first.folds), *(access for c in later for access in c.accesses)]
+        return all(
+            access.index == written.index for access in first.accesses if access.buffer is source
+        ) and not any(isinstance(access, Element) and access.buffer is source for access in unsafe)
+
+
+def lower(piece: Piece) -> Lowered:
+    nodes = piece.program.nodes()
+    inputs, outputs = nodes[: piece.program.input_count], [nodes[i] for i in piece.program.outputs]
+    arguments = [
+        Buffer(f"in{slot}", node.dtype, node.size, Space.INPUT, slot in piece.program.steady)
+        for slot, node in enumerate(inputs)
+    ]
+    arguments += [Buffer(f"out{at}", n.dtype, n.size, Space.OUTPUT) for at, n in enumerate(outputs)]
+    places = list(zip(arguments, piece.layouts, strict=True))
+    sources = dict(zip(inputs, places, strict=False))
+    root, targets = outputs[0], places[len(inputs) :]
+    if root.op is Op.SCATTER:
+        base = _Lowering(sources, root, targets[0][1]).outputs([root.inputs[0]], targets)
+        computations = [
+            base,
+            _Lowering(sources, root.inputs[1], targets[0][1]).scatter(root, *targets),
+        ]
+    elif root.op is Op.SCAN:
+        computations = [_Lowering(sources, root, targets[0][1]).scan(root, *targets)]
+    else:
+        computations = [_Lowering(sources, root, targets[0][1]).outputs(outputs, targets)]
+    return Lowered(tuple(arguments), tuple(map(simplify_axes, computations)))
+
+
+_Place = tuple[Buffer, Layout]
+
+
+class _Lowering:
+    def __init__(self, sources: dict[Node, _Place], root: Node, layout: Layout) -> None:
+        self._sources = sources
+        self._frame = Frame(root, layout)
+        self._known: dict[tuple[Node, Position], Expression] = {}
+        self._read_at: dict[Node, Position] = {}
+
+    def outputs(self, nodes: list[Node], targets: list[_Place]) -> Computation:
+        frame = self._frame
+        self._value(nodes[0], frame.root)
+        outputs = [
+            Output(
+                _element(place, node, self._read_at[node]), self._value(node, self._read_at[node])
+            )
+            for node, place in zip(nodes, targets, strict=True)
+        ]
+        return Computation(tuple(frame.kept), tuple(frame.reduced), tuple(outputs))
+
+    def scatter(self, node: Node, place: _Place) -> Computation:
+        (_, indices, updates), (combine, axis), at = node.inputs, node.attr, self._frame.root
+        target = _element(place, node, moved(at, axis, self._lookup(indices, at, node.shape[axis])))
+        value = self._value(updates, at)
+        if combine:
+            value = _apply(combine, node.dtype, target, value)
+        return self._ordered(at[axis], Output(target, value))
+
+    def scan(self, node: Node, place: _Place) -> Computation:
+        (combine, axis), at = node.attr, self._frame.root
+        # A running sum cannot be blocked, so it runs in double instead.
+        wide = DType.F64 if node.dtype.is_float and combine is Op.ADD else node.dtype.accumulator
+        operand = _cast(self._value(node.inputs[0], at), wide)
+        running = Fold(wide, combine, (operand,), frozenset(at[axis].variables), is_running=True)
+        return self._ordered(
+            at[axis], Output(_element(place, node, at), _cast(running, node.dtype))
+        )
+
+    def _ordered(self, along: Index, output: Output) -> Computation:
+        kept = tuple(axis for axis in self._frame.kept if axis not in along.variables)
+        return Computation(kept, tuple(along.variables), (output,), is_ordered=True)
+
+    def _lookup(self, indices: Node, position: Position, size: int) -> Index:
+        return Lookup("at", size, self._value(indices, position)).index
+
+    def _value(self, node: Node, position: Position) -> Expression:
+        if (node, position) not in self._known:
+            self._read_at[node] = position
+            self._known[node, position] = self._compute(node, position)
+        return self._known[node, position]
+
+    def _compute(self, node: Node, position: Position) -> Expression:
+        op, dtype = node.op, node.dtype
+        if op is Op.INPUT:
+            return _element(self._sources[node], node, position)
+        if op is Op.CONSTANT:
+            return Literal(dtype, node.attr)
+        if op is Op.IOTA:
+            counter = DType.I32 if node.shape[node.attr] < 2**31 else DType.I64
+            return _cast(Counter(counter, position[node.attr]), dtype)
+        if op in ELEMENTWISE:
+            return _apply(op, dtype, *(self._value(source, position) for source in node.inputs))
+        if op in VIEWS:
+            return self._view(node, position)
+        if op is Op.GATHER:
+            table, indices = node.inputs
+            index = self._lookup(indices, position, table.shape[node.attr])
+            return self._value(table, moved(position, node.attr, index))
+        positions = self._frame.reduction(node, position)
+        assert positions is not None, "fusion let through a reduction that does not fit"
+        wide = dtype.accumulator
+        factors = [_cast(self._value(x, at), wide) for x, at in zip(node.inputs, positions)]
+        combine = node.attr.combine if op is Op.REDUCE else Op.ADD
+        return _cast(Fold(wide, combine, tuple(factors), frozenset(self._frame.reduced)), dtype)
+
+    def _view(self, node: Node, position: Position) -> Expression:
+        branches = [
+            (source, at, tuple(condition for condition in conditions if condition.low < 0))
+            for source, (at, conditions) in zip(node.inputs, through_view(node, position))
+            if all(condition.high >= 0 for condition in conditions)
+        ]
+        value: Expression = Literal(node.dtype, node.attr.fill if node.op is Op.PAD else 0)
+        for source, at, conditions in reversed(branches):
+            inside = self._value(source, at)
+            is_last_resort = node.op is Op.CONCAT and at is branches[-1][1]
+            if conditions and not is_last_resort:
+                inside = Guarded(node.dtype, conditions, inside, value)
+            value = inside
+        return value
+
+
+def _element(place: _Place, node: Node, position: Position) -> Element:
+    buffer, layout = place
+    return Element(node.dtype, buffer, offset_in(position, node.shape, layout))
+
+
+def _cast(value: Expression, dtype: DType) -> Expression:
+    """F16 and BF16 convert only to and from F32."""
+    if value.dtype is dtype:
+        return value
+    if (value.dtype.is_half or dtype.is_half) and DType.F32 not in (value.dtype, dtype):
+        value = _cast(value, DType.F32)
+    return Apply(dtype, Op.CAST, (value,))
+
+
+def _apply(op: Op, dtype: DType, *operands: Expression) -> Expression:
+    if op is Op.CAST:
+        return _cast(operands[0], dtype)
+    if op in (Op.BITCAST, Op.WHERE):
+        return Apply(dtype, op, operands)
+    widened = tuple(_cast(operand, operand.dtype.accumulator) for operand in operands)
+    return _cast(Apply(dtype.accumulator, op, widened), dtype)

@@ -1,0 +1,114 @@
+"""What templates need to know about a CPU, and what its work is estimated to cost."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from zyxc.graph.dtypes import DType
+from zyxc.graph.ops import TRANSCENDENTAL, Op
+from zyxc.kernel.computation import (
+    Apply,
+    Computation,
+    Counter,
+    Element,
+    Expression,
+    Fold,
+    Guarded,
+    Lookup,
+    Output,
+    walk,
+)
+from zyxc.kernel.index import Variable
+
+# The F32 functions that have a vector form. The others go to libm one element at a time.
+VECTOR_FUNCTIONS = frozenset(
+    {Op.EXP, Op.EXP2, Op.EXPM1, Op.LOG, Op.LOG2, Op.LOG1P, Op.TANH, Op.ERF, Op.SIN, Op.COS}
+)
+
+_CYCLES_PER_SECOND = 3e9
+_BYTES_PER_CYCLE = 12  # between one core and the shared cache
+_CALL_SECONDS = 2e-8
+_BARRIER_SECONDS = 1.2e-6  # includes fetching inputs from the other cores' caches
+_SLOW_OPS = {Op.DIV: 4.0, Op.SQRT: 5.0, Op.MAX: 1.0, Op.MIN: 1.0}
+
+
+@dataclass(frozen=True)
+class Target:
+    vector_bytes: int
+    registers: int
+    level1_bytes: int
+    level2_bytes: int
+    threads: int
+
+    def lanes(self, computation: Computation) -> int:
+        dtypes = {expression.dtype for expression in computation.expressions if expression.axes}
+        is_wide = DType.F64 in dtypes or (
+            DType.F32 not in dtypes and any(dtype.itemsize == 8 for dtype in dtypes)
+        )
+        return self.vector_bytes // (8 if is_wide else 4)
+
+    @staticmethod
+    def seconds(cycles: float, traffic: float, threads: int, balance: float = 1.0) -> float:
+        """For one function that computes for `cycles` and moves `traffic` bytes, in all."""
+        moving = traffic / _BYTES_PER_CYCLE
+        total = max(cycles, moving) + 0.3 * min(cycles, moving)
+        launch = _BARRIER_SECONDS if threads > 1 else _CALL_SECONDS
+        return total / (threads * balance) / _CYCLES_PER_SECOND + launch
+
+
+def balance(tasks: int, threads: int) -> float:
+    """The share of the threads' time that equal tasks keep busy."""
+    return tasks / (-(-tasks // threads) * threads)
+
+
+def traffic(computation: Computation) -> int:
+    """The bytes that must be read and written at the least."""
+    touched: dict[object, int] = {}
+    for access in computation.accesses:
+        reach = access.dtype.itemsize
+        for axis in access.axes:
+            reach *= axis.extent
+        touched[access.buffer] = min(access.buffer.nbytes, touched.get(access.buffer, 0) + reach)
+    # A line that is written is first read.
+    return sum(touched.values()) + sum(touched[o.target.buffer] for o in computation.outputs) // 2
+
+
+def stride_along(element: Element, axis: Variable | None) -> int | None:
+    """The step in memory for a step along `axis`, or None if it varies."""
+    if axis is None:
+        return 0
+    if any(isinstance(v, Lookup) and axis in v.value.axes for v in element.index.variables):
+        return None
+    return element.index.stride(axis)
+
+
+def step_cycles(
+    values: Iterable[Expression], outputs: Iterable[Output], axis: Variable | None, lanes: int
+) -> float:
+    """Cycles to compute one vector along `axis` of `values` and `outputs`, their folds aside."""
+    outputs = list(outputs)
+    cycles = sum(1.0 if stride_along(o.target, axis) in (0, 1) else 1.5 * lanes for o in outputs)
+    roots = [*values, *(output.value for output in outputs)]
+    for expression in walk(roots, lambda expression: isinstance(expression, Fold)):
+        if not expression.axes or isinstance(expression, Fold):
+            continue
+        width = lanes if axis in expression.axes else 1
+        if isinstance(expression, Element):
+            stride = stride_along(expression, axis)
+            cycles += 0.5 if stride in (0, 1) else width * (1.0 if stride else 3.0)
+        elif isinstance(expression, Apply):
+            cycles += _operation_cycles(expression, width)
+        elif isinstance(expression, Guarded | Counter):
+            is_regular = axis is None or all(i.stride(axis) is not None for i in expression.indices)
+            cycles += 1.5 if is_regular else 3.0 * width
+    return cycles
+
+
+def _operation_cycles(operation: Apply, lanes: int) -> float:
+    op, dtype = operation.op, operation.dtype
+    if op in VECTOR_FUNCTIONS and dtype is DType.F32:
+        return 9.0
+    if op in TRANSCENDENTAL or op is Op.REM:
+        return 30.0 * lanes
+    if op is Op.DIV and not dtype.is_float:
+        return 6.0 * lanes
+    return _SLOW_OPS.get(op, 0.4)
