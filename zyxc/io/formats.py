@@ -75,7 +75,7 @@ def _safetensors(path: Path) -> dict[str, Stored]:
     for name in sorted(file.keys()):
         part = file.get_slice(name)
         if part.get_dtype() not in _BY_NAME:
-            raise _unsupported(name, part.get_dtype())
+            raise _unsupported(f"tensor {name!r}", part.get_dtype())
         read = functools.partial(file.get_tensor, name)
         index[name] = Stored(tuple(part.get_shape()), _BY_NAME[part.get_dtype()], read)
     return index
@@ -148,7 +148,7 @@ def _gguf(path: Path) -> dict[str, Stored]:
         try:
             return gguf.dequantize(data, kind)
         except NotImplementedError:
-            raise _unsupported(repr(tensor.name), kind.name) from None
+            raise _unsupported(f"tensor {tensor.name!r}", kind.name) from None
 
     return {
         tensor.name: Stored(

@@ -19,6 +19,7 @@ RATE_NAMES = (RATE, "lr")
 class ParameterGroup:
     """Its settings read as attributes or as keys. Only the learning rate can be set."""
 
+    learning_rate: Any  # reads as a float; takes a number or a tensor
     _rate: Tensor
     _options: dict[str, Any]
     _parameters: list[Tensor]

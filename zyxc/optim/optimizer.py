@@ -155,7 +155,8 @@ class Optimizer(abc.ABC):
     def _enrolled(self, parameters: list[Tensor]) -> list[_Slot]:
         """Slots for new parameters, starting from zeros or from what was loaded for them."""
         groups = {id(tensor): group for group in self._groups for tensor in group._parameters}
-        slots, counted, counts = [], [], []
+        counted: list[_Slot] = []
+        slots, counts = [], []
         for number, parameter in enumerate(parameters, len(self._slots)):
             group = groups.get(id(parameter), self._default)
             saved = self._waiting.get(number)

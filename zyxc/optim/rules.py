@@ -224,7 +224,8 @@ def _plain(optimizer: Optimizer, options: Options) -> Options:
 
 
 def _with_decay(options: Options, value: Tensor, gradient: Tensor) -> Tensor:
-    return gradient + value * options["weight_decay"] if options["weight_decay"] else gradient
+    decay: float = options["weight_decay"]
+    return gradient + value * decay if decay else gradient
 
 
 def _bias_correction(beta: float, step: Tensor) -> Tensor:

@@ -57,13 +57,13 @@ def parsed(
             f"numbered 0 to {len(current) - 1}; {_REMEDY}"
         )
     groups = dict(enumerate(map(int, membership)))
-    names = {number: state_names(options[group]) for number, group in groups.items()}
+    names = {number: state_names(options[at]) for number, at in groups.items()}
     keys += [state_key(number, name) for number in names for name in names[number]]
     require_keys([key for key in keys if key not in state], sorted(set(state) - set(keys)), _REMEDY)
     saved = {}
-    for number, group in groups.items():
+    for number, at in groups.items():
         arrays = {name: _array(state[state_key(number, name)]) for name in names[number]}
-        saved[number] = Saved(group, arrays)
+        saved[number] = Saved(at, arrays)
     return rates, options, saved
 
 
