@@ -44,6 +44,10 @@ def flags(*shape, seed=0):
     return np.asarray(_generator(shape, seed).random(shape) < 0.5)
 
 
+def words(text):
+    return text.split()
+
+
 class Row:
     """One call of one op.
 
@@ -79,8 +83,8 @@ class Row:
 
     def __repr__(self):
         arguments, keywords = self._mapped(lambda array: f"{array.dtype}{list(array.shape)}")
-        words = [*arguments, *(f"{name}={value}" for name, value in keywords.items())]
-        return f"{self.op}({', '.join(map(str, words))})".replace("'", "")
+        parts = [*arguments, *(f"{name}={value}" for name, value in keywords.items())]
+        return f"{self.op}({', '.join(map(str, parts))})".replace("'", "")
 
     def _mapped(self, on_array, on_dtype=lambda dtype: dtype):
         def convert(value):

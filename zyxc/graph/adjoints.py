@@ -34,6 +34,12 @@ def _bell(x: Node) -> Node:
     return (-(x * x)).apply(Op.EXP) * (2 / math.sqrt(math.pi))
 
 
+def _squared_radius(a: Node, b: Node) -> Node:
+    """One at the origin, so that the angle's gradient there is zero."""
+    squared = a * a + b * b
+    return where(squared.equals(0), 1, squared)
+
+
 def _share_of_extreme(g: Node, own: Node, other: Node, loses: Node) -> Node:
     return where(loses, 0, where(own.equals(other), g * 0.5, g))
 
@@ -97,16 +103,24 @@ def _concat(g: Node, node: Node, position: int) -> Node:
     return build.narrow(g, node.attr, sum(sizes[:position]), sizes[position])
 
 
+def _attains(x: Node, extreme: Node) -> Node:
+    return x.equals(extreme) | x.apply(Op.NE, x)
+
+
+def _shared(g: Node, ties: Node) -> Node:
+    """`g / ties`, where the count may be beyond the range of a half type."""
+    return build.cast(build.cast(g, ties.dtype) / ties, g.dtype)
+
+
 def _reduce(g: Node, x: Node, node: Node) -> Node:
     combine, axes = node.attr
     if combine is Op.ADD or not x.size:
         return build.spread(g, axes, x.shape)
     if combine is Op.MUL:
         return build.spread(g, axes, x.shape) * _product_of_others(x, axes)
-    extreme = build.spread(node, axes, x.shape)
-    won = x.equals(extreme) | x.apply(Op.NE, x)
-    ties = build.reduce(build.cast(won, x.dtype), Op.ADD, axes)
-    return where(won, build.spread(g / ties, axes, x.shape), 0)
+    won = _attains(x, build.spread(node, axes, x.shape))
+    ties = build.reduce(build.cast(won, x.dtype.accumulator), Op.ADD, axes)
+    return where(won, build.spread(_shared(g, ties), axes, x.shape), 0)
 
 
 def _shifted(x: Node, axis: int, by: int, fill: int) -> Node:
@@ -145,7 +159,7 @@ def _scan(g: Node, x: Node, node: Node) -> Node:
             factor *= _shifted(factor, axis, -reach, fill=0)
             reach *= 2
         return total * _shifted(node, axis, 1, fill=1)
-    leads = x.equals(node) | x.apply(Op.NE, x)
+    leads = _attains(x, node)
     leader = build.scan(where(leads, build.iota(x.shape, axis, DType.I64), 0), Op.MAX, axis)
     return build.scatter(x.like(0), leader, g, axis, Op.ADD)
 
@@ -171,10 +185,15 @@ def _scatter(g: Node, node: Node, position: int) -> Node:
         writer = build.scatter(constant(0, base.shape, DType.I64), indices, order, axis, None)
         lasted = build.gather(writer, indices, axis).equals(order)
         return where(lasted, build.gather(g, indices, axis), 0)
-    base_won = build.cast(base.equals(node), g.dtype)
-    update_won = build.cast(updates.equals(build.gather(node, indices, axis)), g.dtype)
-    share = g / build.scatter(base_won, indices, update_won, axis, Op.ADD)
-    return share * base_won if position == 0 else build.gather(share, indices, axis) * update_won
+    base_won, update_won = (
+        _attains(base, node),
+        _attains(updates, build.gather(node, indices, axis)),
+    )
+    counts = [build.cast(won, g.dtype.accumulator) for won in (base_won, update_won)]
+    share = _shared(g, build.scatter(counts[0], indices, counts[1], axis, Op.ADD))
+    if position == 0:
+        return where(base_won, share, 0)
+    return where(update_won, build.gather(share, indices, axis), 0)
 
 
 ADJOINTS: dict[Op, Adjoint] = {
@@ -204,7 +223,8 @@ ADJOINTS: dict[Op, Adjoint] = {
     Op.ERFC: _unary(lambda g, x, y: -(g * _bell(x))),
     Op.POW: _binary(_power_base, _power_exponent),
     Op.ATAN2: _binary(
-        lambda g, a, b, y: g * b / (a * a + b * b), lambda g, a, b, y: -(g * a) / (a * a + b * b)
+        lambda g, a, b, y: g * b / _squared_radius(a, b),
+        lambda g, a, b, y: -(g * a) / _squared_radius(a, b),
     ),
     Op.ADD: lambda g, node, position: g,
     Op.SUB: _binary(lambda g, a, b, y: g, lambda g, a, b, y: -g),

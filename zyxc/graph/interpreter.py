@@ -148,7 +148,7 @@ def _contract(instruction: Instruction, left: Array, right: Array) -> Array:
 
 
 def _clamped(indices: Array, size: int) -> Array:
-    return np.asarray(np.clip(indices.astype(np.int64), 0, size - 1))
+    return np.asarray(np.clip(indices, 0, size - 1), np.int64)
 
 
 def _gather(instruction: Instruction, table: Array, indices: Array) -> Array:

@@ -17,8 +17,10 @@ from zyxc.tensor.promotion import (
     Operand,
     Term,
     aligned,
+    conformed,
     float_type,
     fractional,
+    held_by,
     require_float,
     result_type,
     term_of,
@@ -55,8 +57,11 @@ def _combined(name: str, op: Op, first: Any, second: Any) -> Tensor:
 def _scaled(name: str, op: Op, first: Operand, second: Operand, alpha: Scalar) -> Tensor:
     if isinstance(alpha, int) and alpha == 1:
         return _combined(name, op, first, second)
-    (a, b, factor), dtype = widened(name, first, second, alpha)
-    return wrap(build.cast(a.apply(op, b * factor), dtype))
+    (a, b), dtype = widened(name, first, second)
+    factor = term_of(name, alpha)
+    if result_type([factor]).is_float and not dtype.is_float:
+        raise DTypeError(f"{name} of {dtype} got alpha={alpha}; give an integer, or use .float()")
+    return wrap(build.cast(a.apply(op, b * conformed(factor, b.shape, b.dtype)), dtype))
 
 
 def add(self: Operand, other: Operand, *, alpha: Scalar = 1) -> Tensor:
@@ -92,13 +97,15 @@ def _dividing(name: str, first: Operand, second: Operand) -> tuple[Node, Node, D
     terms = _, divisor = term_of(name, first), term_of(name, second)
     dtype = result_type(terms)
     a, b = aligned(name, terms, dtype.accumulator)
+    if not isinstance(divisor, Node):
+        held_by(name, divisor, dtype)
     if dtype.is_integer and a.size:
         message = f"{name}: integer division by zero; mask the divisor, or cast it to a float"
         if isinstance(divisor, Node):
             is_zero = build.cast(divisor, dtype).equals(0)
             failed = build.reduce(is_zero, Op.MAX, range(len(divisor.shape)))
             b = check(b, failed, ZeroDivisionError, message)
-        elif not b.attr:
+        elif not divisor:
             raise ZeroDivisionError(message)
     return a, b, dtype
 

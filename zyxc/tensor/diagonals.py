@@ -47,6 +47,12 @@ def diagonal(self: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Ten
     return wrap(build.narrow(flat, rank - 2, row * columns + column, count, columns + 1))
 
 
+def trace(self: Tensor) -> Tensor:
+    if self.ndim != 2:
+        raise ShapeError(f"trace needs a matrix, got {self.shape}; use zyxc.linalg.trace")
+    return diagonal(self).sum()
+
+
 def diag_embed(self: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     require_rank("diag_embed", self.shape, 1)
     last, offset = self.ndim - 1, integer("diag_embed", offset)

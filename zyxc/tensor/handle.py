@@ -204,8 +204,9 @@ def wrap(node: Node) -> Tensor:
         tensor = view_of(node)
         eager.defer(tensor)
         return tensor
-    # An op that changed nothing hands back an older node, which is another tensor's source.
-    if next_serial() != node.serial + 1:
+    # An op that changed nothing hands back another tensor's source: an older node, or the alias
+    # by which that tensor has just entered the tape.
+    if next_serial() != node.serial + 1 or node.op is Op.ALIAS:
         node = build.alias(node)
     return view_of(node)
 

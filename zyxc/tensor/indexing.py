@@ -64,7 +64,7 @@ def valid_indices(name: str, given: Any, size: int, *, from_end: bool = False) -
                 raise out_of_range(name, extreme, size, first)
     if isinstance(indices, Handle) and (known is None or thread.open):
         return checked_indices(node_of(indices), size, name, wrap=from_end)
-    positions = np.array(known, np.int32 if size < 2**31 else np.int64, order="C")
+    positions: Array = np.array(known, np.int32 if size < 2**31 else np.int64, order="C")
     positions[positions < 0] += size
     return build.data(positions)
 

@@ -6,12 +6,11 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
 import numpy as np
 
 from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph import build
-from zyxc.graph.dtypes import DType
+from zyxc.graph.dtypes import DType, from_bits, to_bits
 from zyxc.graph.node import Node
 from zyxc.graph.ops import Op
 from zyxc.tensor.handle import Handle, node_of, wrap
@@ -252,7 +251,8 @@ def nan_to_num(
     x = node_of(self)
     if not x.dtype.is_float:
         return wrap(x)
-    largest = float(ml_dtypes.finfo(x.dtype.numpy).max)
+    # The bit pattern before infinity's is that of the largest finite value.
+    largest = float(from_bits(to_bits(math.inf, x.dtype) - 1, x.dtype))
     cleaned = build.where(x.equals(math.inf), largest if posinf is None else posinf, x)
     cleaned = build.where(x.equals(-math.inf), -largest if neginf is None else neginf, cleaned)
     return wrap(build.where(is_nan(x), 0 if nan is None else nan, cleaned))

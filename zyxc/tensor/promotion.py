@@ -45,7 +45,7 @@ def term_of(name: str, value: Any) -> Term:
 
 def array_node(name: str, value: Any) -> Node:
     """The node for an operand that has to be a tensor or an array."""
-    if not isinstance(value, Handle | np.ndarray):
+    if not isinstance(value, Handle | np.ndarray | np.generic):
         raise DTypeError(
             f"{name} needs a tensor, got {type(value).__name__}; wrap data in Tensor(...)"
         )
@@ -136,6 +136,11 @@ def conformed(term: Term, shape: Shape, dtype: DType) -> Node:
 def aligned(name: str, terms: Sequence[Term], dtype: DType) -> list[Node]:
     """`terms` as nodes of `dtype` and of their joint shape."""
     shape = broadcast_shapes(name, [term.shape for term in terms if isinstance(term, Node)])
+    if dtype.is_integer:
+        # As in PyTorch a scalar wraps around to a narrow type, but it has to fit in 64 bits.
+        for term in terms:
+            if not isinstance(term, Node):
+                held_by(name, term, DType.U64 if dtype is DType.U64 and term > 0 else DType.I64)
     return [conformed(term, shape, dtype) for term in terms]
 
 

@@ -59,11 +59,18 @@ def _bits(shape: Shape) -> Node:
     """The next draw: U32 noise."""
     with eager.state_lock:
         seed, draws = _generator()
-        # Off a tape the count advances on the host, so that no lazy chain grows.
-        following = node_of(draws) + 1 if thread.open else _word(int(value_of(draws)) + 1)
-        key = node_of(seed), node_of(draws)
-        assign(draws, following)
-    return random_bits(*key, shape)
+        if thread.open:
+            node_of(draws)
+            # The tape's own last count, even if another thread has drawn since.
+            draw = thread.open[-1].values_of(draws)[-1]
+            assign(draws, draw + 1)
+        else:
+            # Advancing on the host keeps a lazy chain from growing.
+            count = int(value_of(draws))
+            draw = _word(count)
+            assign(draws, _word(count + 1))
+        key = node_of(seed)
+    return random_bits(key, draw, shape)
 
 
 def _long_bits(shape: Shape) -> Node:

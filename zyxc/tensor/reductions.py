@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from zyxc.graph import build
@@ -155,7 +156,7 @@ def first_extreme(x: Node, combine: Op, axis: int) -> Node:
 
 def _first(name: str, combine: Op, self: Tensor, dim: Ints | None, keepdim: bool) -> Tensor:
     """The extreme along one dim, where only the first of ties has a gradient."""
-    if not isinstance(dim, int) or not self.ndim:
+    if dim is None or isinstance(dim, Sequence) or not self.ndim:
         return _extreme(name, combine, self, dim, keepdim)
     folding, axis = _Folding.of(name, self, dim, keepdim), axis_of(name, dim, self.ndim)
     folding.require_elements(name)

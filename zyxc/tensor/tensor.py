@@ -13,6 +13,7 @@ from zyxc.tensor import (
     activations,
     arithmetic,
     conversion,
+    counting,
     creation,
     diagonals,
     indexing,
@@ -293,6 +294,12 @@ class Tensor(FunctionalMethods):
     kthvalue = ordering.kthvalue
     median = ordering.median
 
+    # Counting
+    searchsorted = counting.searchsorted
+    bucketize = counting.bucketize
+    bincount = counting.bincount
+    unique = counting.unique
+
     # Views
     reshape = views.reshape
     view = views.view
@@ -315,6 +322,8 @@ class Tensor(FunctionalMethods):
     chunk = views.chunk
     tensor_split = views.tensor_split
     unfold = views.unfold
+    pixel_shuffle = views.pixel_shuffle
+    pixel_unshuffle = views.pixel_unshuffle
     __iter__ = views.iterate
 
     @property
@@ -342,6 +351,7 @@ class Tensor(FunctionalMethods):
     triu = diagonals.triu
     diag = diagonals.diag
     diagonal = diagonals.diagonal
+    trace = diagonals.trace
     diag_embed = diagonals.diag_embed
 
     # Indexing

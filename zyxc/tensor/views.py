@@ -247,3 +247,37 @@ def unfold(self: Tensor, dimension: int, size: int, step: int) -> Tensor:
     x, axis = along("unfold", node_of(self), dimension)
     windows = build.window(x, axis, integer("unfold", size), integer("unfold", step))
     return wrap(windows if self.ndim else build.reshape(windows, (1,)))
+
+
+def _regrouped(self: Tensor, parts: Shape, order: Shape, image: Shape) -> Tensor:
+    """The last three axes cut into five `parts`, put in `order`, and merged into `image`."""
+    batch = self.shape[:-3]
+    x = build.reshape(node_of(self), batch + parts)
+    x = build.permute(x, [*range(len(batch)), *(len(batch) + axis for axis in order)])
+    return wrap(build.reshape(x, batch + image))
+
+
+def pixel_shuffle(self: Tensor, upscale_factor: int) -> Tensor:
+    require_rank("pixel_shuffle", self.shape, 3)
+    factor, (depth, height, width) = integer("pixel_shuffle", upscale_factor), self.shape[-3:]
+    if factor < 1 or depth % factor**2:
+        raise ShapeError(
+            f"pixel_shuffle got the factor {factor} for {self.shape}; "
+            "give a positive one whose square divides the channels"
+        )
+    channels = depth // factor**2
+    image = channels, height * factor, width * factor
+    return _regrouped(self, (channels, factor, factor, height, width), (0, 3, 1, 4, 2), image)
+
+
+def pixel_unshuffle(self: Tensor, downscale_factor: int) -> Tensor:
+    require_rank("pixel_unshuffle", self.shape, 3)
+    factor, (depth, height, width) = integer("pixel_unshuffle", downscale_factor), self.shape[-3:]
+    if factor < 1 or height % factor or width % factor:
+        raise ShapeError(
+            f"pixel_unshuffle got the factor {factor} for {self.shape}; "
+            "give a positive one that divides the height and the width"
+        )
+    rows, columns = height // factor, width // factor
+    image = depth * factor**2, rows, columns
+    return _regrouped(self, (depth, rows, factor, columns, factor), (0, 2, 4, 1, 3), image)
