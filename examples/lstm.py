@@ -28,7 +28,7 @@ def problems(random: np.random.Generator, count: int, length: int) -> list[np.nd
 
 
 def main(
-    steps: int = 1000, width: int = 32, length: int = 20, batch: int = 64, seed: int = 0
+    steps: int = 600, width: int = 32, length: int = 12, batch: int = 64, seed: int = 0
 ) -> list[float]:
     """Learn to add the two marked numbers of a sequence."""
     zyxc.manual_seed(seed)

@@ -210,7 +210,7 @@ class RMSprop(Optimizer):
         if options["centered"]:
             mean = _keep(moments, "grad_avg", alpha, gradient * (1 - alpha))
             square = square - mean * mean
-        direction = gradient / (square.sqrt() + options["eps"])
+        direction: Tensor = gradient / (square.sqrt() + options["eps"])
         if options["momentum"]:
             direction = _keep(moments, "momentum_buffer", options["momentum"], direction)
         return value - rate * direction
