@@ -59,10 +59,11 @@ class Worker:
 
     def reply(self):
         line = self._process.stdout.readline()
-        self._signal(signal.SIGSTOP)
         if not line:
+            self._process.wait()  # it is still writing its traceback
             log = self._log.read_text(errors="replace")
             raise WorkerError(log.strip().rpartition("\n")[2] or "its process died")
+        self._signal(signal.SIGSTOP)
         return json.loads(line)
 
     def time(self, seconds):
@@ -78,6 +79,8 @@ class Worker:
         print(self._log.read_text(errors="replace"), end="", file=sys.stderr)
 
     def _signal(self, number):
+        if self._process.returncode is not None:
+            return
         # macOS refuses to signal a group whose processes have all ended.
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, number)
