@@ -104,6 +104,7 @@ ROWS = [
             (X, Y),
             (floats(2, 1, 5), floats(3, 1)),
             (floats(), X),
+            (X, Y[0]),
             (floats(0, 1), floats(3)),
             (WHOLE, DIVISORS),
             (WHOLE, 2.5),
@@ -128,6 +129,7 @@ ROWS = [
     Row("add", flags(9), flags(9, seed=1)),
     Row("mul", flags(9), flags(9, seed=1)),
     Row("add", BYTES, 200),
+    Row("add", X[0], Y[:1]),
     Row("mul", X, 0, signed_zeros=True),
     values("mul", np.float32([2, math.nan, -math.inf, -3]), 0, signed_zeros=True),
     values("mul", np.float16([1e-3, 0.25]), 1e5),
@@ -170,6 +172,7 @@ ROWS = [
     Row("isclose", X, X + np.float32(0.01) * Y, rtol=0.01, atol=0.001),
     Row("isclose", *PAIRS, equal_nan=True),
     *(Row(op, X, y, frozen=False) for op in ("allclose", "equal") for y in (X, X + 1e-7, Y)),
+    *(Row("__contains__", WHOLE, at, call=operator.contains, frozen=False) for at in (2, 99)),
     Row("where", X, flags(7), Y),
     *(
         Row("where", *operands, call=Tensor.where, reference=torch.where)

@@ -50,7 +50,7 @@ ROWS = [
     within("randn_like", -9, 9, X.astype(np.float16)),
     within("randint", -3, 4, -3, 4, (5, 9)),
     within("randint", 0, 100, 100, (37,), dtype=DType.U8),
-    Row("randint", 7, 8, (3,)),
+    Row("randint", 7, 8, size=(3,)),
     Row(
         "uniform_",
         call=lambda: Tensor.uniform_(2, from_=3, to_=4).floor(),

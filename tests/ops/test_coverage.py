@@ -8,7 +8,7 @@ from zyxc import Tensor
 from zyxc.tensor.handle import Handle
 
 # Hooks that Python and NumPy call, which compute nothing.
-NOT_OPS = {"__array_ufunc__", "__getattr__", "__setitem__", "__static_attributes__"}
+NOT_OPS = {"__array_priority__", "__getattr__", "__setitem__", "__static_attributes__"}
 
 
 def public_ops():

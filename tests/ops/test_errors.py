@@ -26,6 +26,8 @@ REFUSED = [
     (lambda: (WHOLE % (WHOLE - 1)).numpy(), ZeroDivisionError, "remainder"),
     (lambda: X.div(2, rounding_mode="up"), ValueError, "'up'; use None"),
     (lambda: X.gelu("fast"), ValueError, "'fast'; use 'none'"),
+    (lambda: X.softplus(beta=None), DTypeError, "softplus got None"),
+    (lambda: X.flip(0, dims=1), DTypeError, "give one"),
     (lambda: X.glu(), ShapeError, "odd"),
     (lambda: X.prelu(Tensor.ones(2)), ShapeError, "3 channels"),
     (lambda: X.clamp(), ValueError, "give min, max or both"),

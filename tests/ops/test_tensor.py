@@ -71,6 +71,10 @@ def test_to_takes_dtypes_devices_and_tensors():
     assert Tensor.arange(3, device="reference").device == "reference"
 
 
+def test_numpy_functions_read_tensors():
+    assert np.abs(Tensor([-1.0, 2.0])).tolist() == [1, 2]
+
+
 def test_dlpack_goes_both_ways_and_copies():
     source = torch.arange(6.0).reshape(2, 3).T
     tensor = zyxc.from_dlpack(source)

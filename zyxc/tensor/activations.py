@@ -14,7 +14,7 @@ from zyxc.graph.ops import Op
 from zyxc.tensor.axes import along
 from zyxc.tensor.handle import node_of, wrap
 from zyxc.tensor.mathematics import logistic
-from zyxc.tensor.promotion import array_node, fractional, held_by, promoted, with_rule
+from zyxc.tensor.promotion import array_node, fractional, held_by, promoted, scalar_of, with_rule
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -47,10 +47,11 @@ def sigmoid(self: Tensor) -> Tensor:
 
 
 def leaky_relu(self: Tensor, negative_slope: float = 0.01) -> Tensor:
+    slope = scalar_of("leaky_relu", negative_slope)
     return _activation(
         self,
-        lambda x: where(x > 0, x, x * negative_slope),
-        lambda g, x: where(x > 0, g, g * negative_slope),
+        lambda x: where(x > 0, x, x * slope),
+        lambda g, x: where(x > 0, g, g * slope),
     )
 
 
@@ -82,7 +83,7 @@ def _exponential_unit(self: Tensor, alpha: float, scale: float, rate: float) -> 
 
 
 def elu(self: Tensor, alpha: float = 1.0) -> Tensor:
-    return _exponential_unit(self, alpha, 1, 1)
+    return _exponential_unit(self, scalar_of("elu", alpha), 1, 1)
 
 
 def selu(self: Tensor) -> Tensor:
@@ -90,6 +91,7 @@ def selu(self: Tensor) -> Tensor:
 
 
 def celu(self: Tensor, alpha: float = 1.0) -> Tensor:
+    alpha = scalar_of("celu", alpha)
     if not alpha:
         raise ValueError("celu divides by alpha, which is 0; give another alpha, or use relu")
     return _exponential_unit(self, alpha, 1, 1 / alpha)
@@ -135,6 +137,8 @@ def _soft_ramp(x: Node) -> Node:
 
 
 def softplus(self: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    beta, threshold = scalar_of("softplus", beta), scalar_of("softplus", threshold)
+
     def value(x: Node) -> Node:
         if beta == 1:
             return where(x > threshold, x, _soft_ramp(x))
@@ -172,6 +176,7 @@ def _clipped(x: Node, low: float, high: float) -> Node:
 
 
 def hardtanh(self: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+    min_val, max_val = scalar_of("hardtanh", min_val), scalar_of("hardtanh", max_val)
     if min_val > max_val:
         raise ValueError(f"hardtanh got min_val={min_val} above max_val={max_val}; swap them")
     x = node_of(self)
@@ -200,10 +205,12 @@ def hardswish(self: Tensor) -> Tensor:
 
 
 def hardshrink(self: Tensor, lambd: float = 0.5) -> Tensor:
+    lambd = scalar_of("hardshrink", lambd)
     return _activation(self, lambda x: where(x.apply(Op.ABS) <= lambd, 0, x))
 
 
 def softshrink(self: Tensor, lambd: float = 0.5) -> Tensor:
+    lambd = scalar_of("softshrink", lambd)
     if lambd < 0:
         raise ValueError(f"softshrink got lambd={lambd}; make it 0 or more")
     return _activation(
@@ -212,9 +219,7 @@ def softshrink(self: Tensor, lambd: float = 0.5) -> Tensor:
 
 
 def threshold(self: Tensor, threshold: float, value: float) -> Tensor:
-    x = node_of(self)
-    replaced = node_of(self <= threshold)
-    return wrap(where(replaced, held_by("threshold", value, x.dtype), x))
+    return self.masked_fill(self <= threshold, value)
 
 
 def glu(self: Tensor, dim: int = -1) -> Tensor:

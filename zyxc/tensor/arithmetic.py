@@ -36,14 +36,14 @@ _ON_BOOL = {Op.ADD: Op.OR, Op.MUL: Op.AND}
 
 def _combined(name: str, op: Op, first: Any, second: Any) -> Tensor:
     left, right = term_of(name, first), term_of(name, second)
-    # Most ops in a model have nothing to promote or broadcast.
+    # Most ops in a model have nothing to promote, and at most a bias to broadcast.
     if isinstance(left, Node) and left.dtype.is_float:
-        if isinstance(right, Node):
-            is_plain = right.dtype is left.dtype and right.shape == left.shape
-        else:
-            is_plain = not left.dtype.is_half
-        if is_plain:
-            return wrap(Node(op, (left, left.like(right)), left.shape, left.dtype))
+        shape, dtype = left.shape, left.dtype
+        if not isinstance(right, Node):
+            if not dtype.is_half:
+                return wrap(Node(op, (left, left.like(right)), shape, dtype))
+        elif right.dtype is dtype and right.shape == shape[len(shape) - len(right.shape) :]:
+            return wrap(Node(op, (left, build.expand(right, shape)), shape, dtype))
     terms = left, right
     dtype = float_type(result_type(terms)) if op is Op.DIV else result_type(terms)
     if dtype is DType.Bool:

@@ -31,6 +31,13 @@ def integers(name: str, given: Any) -> tuple[int, ...]:
     return tuple([value if type(value) is int else integer(name, value) for value in given])
 
 
+def spelled(name: str, positional: tuple[Any, ...], keyword: Any) -> Any:
+    """An argument that may be written out, as in `flip(0, 1)`, or named, as in `flip(dims=...)`."""
+    if keyword is not None and positional:
+        raise DTypeError(f"{name} got both {positional} and {keyword}; give one of them")
+    return positional if keyword is None else keyword
+
+
 def shape_of(name: str, given: Any) -> Shape:
     shape = integers(name, given)
     if shape and min(shape) < 0:

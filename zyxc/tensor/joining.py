@@ -12,7 +12,7 @@ from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph import build
 from zyxc.graph.dtypes import Scalar
 from zyxc.graph.node import Node
-from zyxc.tensor.axes import Ints, along, axis_of, integers, require_rank, shape_of
+from zyxc.tensor.axes import Ints, along, axis_of, integers, require_rank, shape_of, spelled
 from zyxc.tensor.handle import Handle, node_of, wrap
 from zyxc.tensor.promotion import array_node, held_by, promote_types, scalar_of
 
@@ -113,8 +113,8 @@ def repeat(self: Tensor, *repeats: Ints) -> Tensor:
     return wrap(x)
 
 
-def tile(self: Tensor, *dims: Ints) -> Tensor:
-    counts = shape_of("tile", dims)
+def tile(self: Tensor, *repeats: Ints, dims: Ints | None = None) -> Tensor:
+    counts = shape_of("tile", spelled("tile", repeats, dims))
     return repeat(self, (1,) * (self.ndim - len(counts)) + counts)
 
 

@@ -156,6 +156,10 @@ def equal(self: Tensor, other: Tensor) -> bool:
     return self.shape == array_node("equal", other).shape and bool(eq(self, other).all())
 
 
+def contains(self: Tensor, value: Operand) -> bool:
+    return bool(eq(self, value).any())
+
+
 def _condition(name: str, mask: Operand) -> Term:
     condition = term_of(name, mask)
     if (dtype := result_type([condition])) is not DType.Bool:

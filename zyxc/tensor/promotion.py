@@ -54,7 +54,10 @@ def array_node(name: str, value: Any) -> Node:
 
 def scalar_of(name: str, value: Any) -> Scalar:
     """An argument that becomes part of the graph's structure. A tensor is read for it."""
-    term = term_of(name, value.item() if isinstance(value, Handle | np.ndarray) else value)
+    value = value.item() if isinstance(value, Handle | np.ndarray | np.generic) else value
+    if not isinstance(value, int | float):
+        raise DTypeError(f"{name} got {value!r} where it needs a real number; give one")
+    term = term_of(name, value)
     assert not isinstance(term, Node)
     return term
 

@@ -17,7 +17,7 @@ from zyxc.graph.node import Node, Shape
 from zyxc.graph.ops import Op
 from zyxc.graph.random import random_bits
 from zyxc.tensor import eager
-from zyxc.tensor.axes import Ints, integer, require_rank, shape_of
+from zyxc.tensor.axes import Ints, integer, require_rank, shape_of, spelled
 from zyxc.tensor.conversion import placed
 from zyxc.tensor.creation import device_like, dtype_or
 from zyxc.tensor.handle import as_state, assign, from_array, node_of, value_of, wrap
@@ -133,8 +133,15 @@ def randint(
     shape: Ints | None = None,
     dtype: AnyDType | None = None,
     device: str | None = None,
+    *,
+    size: Ints | None = None,
 ) -> Tensor:
-    """Integers in [low, high). `randint(high, shape)` counts from zero."""
+    """Integers in [low, high). `randint(high, shape)` counts from zero.
+
+    `size` is PyTorch's name for `shape`.
+    """
+    if size is not None:
+        shape = spelled("randint", () if shape is None else (shape,), size)
     if shape is None:
         low, high, shape = (0, low, high) if isinstance(high, tuple | list) else (low, high, ())
     first, end, wanted = (

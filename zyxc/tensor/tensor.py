@@ -70,7 +70,7 @@ class Tensor(FunctionalMethods):
     __slots__ = ()
 
     # Makes NumPy leave `array + tensor` to the reflected operators.
-    __array_ufunc__ = None
+    __array_priority__ = 1000
     __hash__ = object.__hash__
     if not TYPE_CHECKING:
         __getattr__ = _missing
@@ -186,6 +186,7 @@ class Tensor(FunctionalMethods):
     isclose = logic.isclose
     allclose = logic.allclose
     equal = logic.equal
+    __contains__ = logic.contains
     where = _TwoForms(logic.where, logic.keep_where)
     masked_fill = logic.masked_fill
     maximum = logic.maximum

@@ -21,6 +21,7 @@ from zyxc.tensor.axes import (
     integers,
     require_rank,
     shape_of,
+    spelled,
     without,
 )
 from zyxc.tensor.conversion import bitcast
@@ -43,9 +44,9 @@ def _inferred(name: str, shape: Shape, source: Shape) -> Shape:
     return complete
 
 
-def reshape(self: Tensor, *shape: Ints) -> Tensor:
-    x = node_of(self)
-    return wrap(build.reshape(x, _inferred("reshape", integers("reshape", shape), x.shape)))
+def reshape(self: Tensor, *sizes: Ints, shape: Ints | None = None) -> Tensor:
+    x, given = node_of(self), integers("reshape", spelled("reshape", sizes, shape))
+    return wrap(build.reshape(x, _inferred("reshape", given, x.shape)))
 
 
 def view(self: Tensor, *shape: Ints | DType) -> Tensor:
@@ -88,12 +89,12 @@ def unsqueeze(self: Tensor, dim: int) -> Tensor:
     return wrap(build.reshape(node_of(self), (*shape[:axis], 1, *shape[axis:])))
 
 
-def expand(self: Tensor, *sizes: Ints) -> Tensor:
-    given = integers("expand", sizes)
+def expand(self: Tensor, *sizes: Ints, size: Ints | None = None) -> Tensor:
+    given = integers("expand", spelled("expand", sizes, size))
     added = len(given) - self.ndim
     shape = [
-        self.shape[axis - added] if size == -1 and axis >= added >= 0 else size
-        for axis, size in enumerate(given)
+        self.shape[axis - added] if wanted == -1 and axis >= added >= 0 else wanted
+        for axis, wanted in enumerate(given)
     ]
     return wrap(build.expand(node_of(self), shape_of("expand", shape)))
 
@@ -102,8 +103,9 @@ def expand_as(self: Tensor, other: Tensor) -> Tensor:
     return expand(self, other.shape)
 
 
-def permute(self: Tensor, *dims: Ints) -> Tensor:
-    return wrap(build.permute(node_of(self), axes_of("permute", dims, self.ndim)))
+def permute(self: Tensor, *axes: Ints, dims: Ints | None = None) -> Tensor:
+    order = axes_of("permute", spelled("permute", axes, dims), self.ndim)
+    return wrap(build.permute(node_of(self), order))
 
 
 def transpose(self: Tensor, dim0: int, dim1: int) -> Tensor:
@@ -145,9 +147,9 @@ def movedim(self: Tensor, source: Ints, destination: Ints) -> Tensor:
     return wrap(moved(node_of(self), sources, destinations))
 
 
-def flip(self: Tensor, *dims: Ints) -> Tensor:
+def flip(self: Tensor, *axes: Ints, dims: Ints | None = None) -> Tensor:
     x = node_of(self)
-    for axis in axes_of("flip", dims, self.ndim):
+    for axis in axes_of("flip", spelled("flip", axes, dims), self.ndim):
         x = build.flip(x, axis)
     return wrap(x)
 
