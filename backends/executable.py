@@ -26,6 +26,7 @@ class Code:
     support: tuple[str, ...] | None = None
     scratch_bytes: int = 0  # for each thread
     is_steady: bool = False  # needs to run again only when a steady input has changed
+    unused: tuple[int, ...] = ()  # the arguments that it neither reads nor writes
     symbol: str = "kernel"
     library: str | None = None  # a prebuilt binary, by the name that `Backend.adopt` gave it
 
@@ -69,6 +70,11 @@ class Step(NamedTuple):
 
     action: Code | Call | Failure
     buffers: tuple[int, ...]
+
+    @property
+    def touched(self) -> list[int]:
+        unused = self.action.unused if isinstance(self.action, Code) else ()
+        return [buffer for at, buffer in enumerate(self.buffers) if at not in unused]
 
 
 class Setup(NamedTuple):
@@ -135,7 +141,7 @@ class Executable:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Executable:
         codes = [
-            Code(**code | {"support": None if code["support"] is None else tuple(code["support"])})
+            Code(**{name: tuple(v) if isinstance(v, list) else v for name, v in code.items()})
             for code in data["codes"]
         ]
 

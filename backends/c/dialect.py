@@ -43,8 +43,10 @@ class CPrinter(Printer):
         """The function. Its scratch memory comes as one more argument."""
         self._threads = function.threads
         lines = ["void kernel(void **args, int thread, int threads) {"]
+        touched = function.buffers()
         for at, buffer in enumerate(arguments):
-            lines.append(f"  {self._pointer(buffer)} = args[{at}];")
+            if buffer in touched:
+                lines.append(f"  {self._pointer(buffer)} = args[{at}];")
         used = 0
         for buffer in function.locals:
             start = f"(void *)((char *)args[{len(arguments)}] + {used})"
@@ -52,7 +54,8 @@ class CPrinter(Printer):
             used += aligned(buffer.nbytes)
         source = "\n".join([*lines, *self.lines(function.body), "}\n"])
         support = tuple(self._support.definitions.values())
-        return Code(source, function.threads, support, used, function.is_steady)
+        unused = tuple(at for at, buffer in enumerate(arguments) if buffer not in touched)
+        return Code(source, function.threads, support, used, function.is_steady, unused)
 
     def _pointer(self, buffer: Buffer) -> str:
         qualifier = "const " * (buffer.space is Space.INPUT)

@@ -140,6 +140,19 @@ class Function:
     threads: int = 1
     is_steady: bool = False  # reads and writes only steady buffers
 
+    def buffers(self) -> set[Buffer]:
+        """Those that it reads or writes."""
+        found, waiting = set(), list(self.body)
+        while waiting:
+            match waiting.pop():
+                case Define(attr=Access(buffer)) | Store(Access(buffer)) | Prefetch(Access(buffer)):
+                    found.add(buffer)
+                case Loop(body=body):
+                    waiting += body
+                case If(_, then, otherwise):
+                    waiting += then + otherwise
+        return found
+
 
 class LoopKernel(NamedTuple):
     """Functions to run in turn. Each takes the inputs, the outputs and then the workspaces."""

@@ -160,18 +160,29 @@ class _Lowering:
 
     def _view(self, node: Node, position: Position) -> Expression:
         branches = [
-            (source, at, tuple(condition for condition in conditions if condition.low < 0))
-            for source, (at, conditions) in zip(node.inputs, through_view(node, position))
+            (self._value(source, at), conditions)
+            for source, (at, conditions) in zip(
+                node.inputs, through_view(node, position), strict=True
+            )
             if all(condition.high >= 0 for condition in conditions)
         ]
-        value: Expression = Literal(node.dtype, node.attr.fill if node.op is Op.PAD else 0)
-        for source, at, conditions in reversed(branches):
-            inside = self._value(source, at)
-            is_last_resort = node.op is Op.CONCAT and at is branches[-1][1]
-            if conditions and not is_last_resort:
-                inside = Guarded(node.dtype, conditions, inside, value)
-            value = inside
-        return value
+        if node.op is Op.CONCAT and branches:
+            return _one_of(branches)
+        fill = Literal(node.dtype, node.attr.fill if node.op is Op.PAD else 0)
+        return _guarded(branches[0][1], branches[0][0], fill) if branches else fill
+
+
+def _one_of(parts: list[tuple[Expression, list[Index]]]) -> Expression:
+    """A binary search among the parts of a concatenation, by where each one starts."""
+    if len(parts) == 1:
+        return parts[0][0]
+    middle = len(parts) // 2
+    return _guarded(parts[middle][1][:1], _one_of(parts[middle:]), _one_of(parts[:middle]))
+
+
+def _guarded(conditions: list[Index], inside: Expression, outside: Expression) -> Expression:
+    undecided = tuple(condition for condition in conditions if condition.low < 0)
+    return Guarded(inside.dtype, undecided, inside, outside) if undecided else inside
 
 
 def _element(place: _Place, node: Node, position: Position) -> Element:

@@ -168,6 +168,8 @@ class Site:
         builder = self.builder
         shared: list[Index] = []
         by_lane: list[Index] = []
+        in_some_lane: list[Index] = []
+        in_every_lane: list[Index] | None = []
         for condition in guarded.conditions:
             placed = self._index(condition)
             if placed and self.lane not in placed.variables:
@@ -176,29 +178,36 @@ class Site:
                 shared.append(coarse)
             elif not placed or placed.low < 0:
                 by_lane.append(condition)
-                if placed and (stride := placed.stride(self.lane)):
-                    shared.append(self._in_lane(placed, self.lane.extent - 1 if stride > 0 else 0))
+                if placed and in_every_lane is not None and (stride := placed.stride(self.lane)):
+                    ends = self._in_lane(placed, 0), self._in_lane(placed, self.lane.extent - 1)
+                    in_every_lane.append(ends[stride < 0])
+                    in_some_lane.append(ends[stride > 0])
+                else:
+                    in_every_lane = None
         is_vector = any(self.lane in self.axes[axis].variables for axis in guarded.axes)
         result = builder.mutable(builder.constant(0, guarded.dtype, self.lanes if is_vector else 1))
-        if by_lane:
-            # The other side is needed in both branches, so it is written once, before them.
-            builder.assign(result, self._guarded(is_speculative=True).value(guarded.outside))
-        for is_inside in builder.branches(shared):
-            site = self._guarded(is_speculative=bool(by_lane))
-            if is_inside:
-                value = site.value(guarded.inside)
-                for condition in by_lane:
-                    dtype = DType.I32 if max(-condition.low, condition.high) < 2**31 else DType.I64
-                    holds = builder.apply(
-                        Op.LE, builder.constant(0, dtype), self._count(condition, dtype)
-                    )
-                    value = builder.apply(Op.WHERE, holds, value, result)
-                builder.assign(result, value)
-            elif not by_lane:
-                builder.assign(result, site.value(guarded.outside))
-        return builder.snapshot(result)
 
-    def _guarded(self, is_speculative: bool) -> Site:
-        site = self.at({})
-        site.is_speculative |= is_speculative
-        return site
+        def take(is_inside: bool) -> None:
+            site = self.at({})
+            site.is_speculative |= bool(by_lane)
+            value = site.value(guarded.inside if is_inside else guarded.outside)
+            for condition in by_lane if is_inside else ():
+                dtype = DType.I32 if max(-condition.low, condition.high) < 2**31 else DType.I64
+                zero, margin = builder.constant(0, dtype), self._count(condition, dtype)
+                value = builder.apply(Op.WHERE, builder.apply(Op.LE, zero, margin), value, result)
+            builder.assign(result, value)
+
+        if not by_lane:
+            for is_inside in builder.branches(shared):
+                take(is_inside)
+            return builder.snapshot(result)
+        # Each side is written once, and skipped where no lane needs it.
+        for is_all_inside in (
+            builder.branches([*shared, *in_every_lane]) if in_every_lane else [False]
+        ):
+            if not is_all_inside:
+                take(is_inside=False)
+        for is_any_inside in builder.branches([*shared, *in_some_lane]):
+            if is_any_inside:
+                take(is_inside=True)
+        return builder.snapshot(result)

@@ -1,0 +1,30 @@
+"""Placing buffers in one block of memory, where those whose lives do not overlap share space."""
+
+import bisect
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from zyxc.backends.executable import aligned
+
+
+class Life(NamedTuple):
+    first: int  # steps
+    last: int
+    nbytes: int
+
+
+def place(lives: Sequence[Life]) -> tuple[list[int], int]:
+    """An offset for each life, the lowest that is free when it begins, and the bytes in all."""
+    offsets, total = [0] * len(lives), 0
+    live: list[tuple[int, int, int]] = []  # start, end and last step, by start
+    for number in sorted(range(len(lives)), key=lambda at: (lives[at].first, -lives[at].last)):
+        first, last, nbytes = lives[number]
+        live = [block for block in live if block[2] >= first]
+        size, offset = aligned(nbytes), 0
+        for start, end, _ in live:
+            if start - offset >= size:
+                break
+            offset = end
+        bisect.insort(live, (offset, offset + size, last))
+        offsets[number], total = offset, max(total, offset + size)
+    return offsets, total

@@ -1,0 +1,111 @@
+"""The kernels that could be part of a plan."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from zyxc.backends.protocol import Backend
+from zyxc.graph import build
+from zyxc.graph.node import Node, form
+from zyxc.graph.ops import LEAVES, VIEWS, Op
+from zyxc.graph.program import Program
+from zyxc.kernel.lowering import Piece
+from zyxc.plan.fusion import Region, is_product, regions
+from zyxc.plan.values import Values
+from zyxc.tune.tunable import Generated, Tunable
+
+
+@dataclass(eq=False)
+class Candidate:
+    """Reads stored values and stores others. It runs at the position of its last output."""
+
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    members: tuple[Node, ...]  # what it computes on the way, latest first
+    kernel: Tunable | None  # None for a call to a host routine
+    is_steady: bool = False
+    is_greedy: bool = False
+    covers: Sequence[Node] = ()  # the values that no other kernel has to compute, given this one
+    pattern: str | None = None
+
+    def __post_init__(self) -> None:
+        self.position = max(value.serial for value in self.outputs)
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        members = (node for node in reversed(self.members) if node.op not in LEAVES)
+        return tuple(n.attr.routine if n.op is Op.CALL else n.op.name.lower() for n in members)
+
+    @property
+    def name(self) -> str:
+        views = {op.name.lower() for op in VIEWS}
+        counts = collections.Counter([op for op in self.ops if op not in views] or self.ops[-1:])
+        shown = [op + f"×{count}" * (count > 1) for op, count in counts.items()]
+        what = self.pattern or "+".join(shown[:5]) + "+…" * (len(shown) > 5) or "copy"
+        return f"{what} {form(self.outputs[0].shape, self.outputs[0].dtype)}"
+
+
+class Kernels:
+    """Generated kernels, one object for all the places that have the same piece."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._known: dict[Piece, Generated] = {}
+
+    def of(self, piece: Piece) -> Generated:
+        if piece not in self._known:
+            self._known[piece] = Generated(piece, self._backend)
+        return self._known[piece]
+
+    def copy(self, value: Node) -> Generated:
+        source = build.placeholder(0, (value.size,), value.dtype)
+        return self.of(Piece(Program.capture([source], [source]), ((0,), (0,))))
+
+
+def find_candidates(
+    values: Values, kernels: Kernels, given: Iterable[Candidate] = ()
+) -> list[Candidate]:
+    """Candidates for the results, for all that those read, and so on; earliest first."""
+    candidates = list(given)
+    waiting = [*values.results, *(v for c in candidates for v in (*c.inputs, *c.outputs))]
+    seen = set()
+    while waiting:
+        value = waiting.pop()
+        if value in seen or value.op is Op.INPUT or not value.size:
+            continue
+        seen.add(value)
+        for way in (value, *values.other_forms.get(value, ())):
+            if way.op is Op.CALL:
+                found = [Candidate(way.inputs, (value,), (way,), None, is_greedy=True)]
+            else:
+                found = [
+                    _fused(values, kernels, region, is_greedy and way is value)
+                    for region, is_greedy in regions(values, value, way)
+                ]
+            for candidate in found:
+                candidate.is_steady = value in values.steady
+                is_preferred = way is value
+                candidate.covers = (
+                    candidate.members
+                    if is_preferred
+                    else values.between(candidate.inputs, candidate.outputs)
+                )
+                waiting += candidate.inputs
+            candidates += found
+    return sorted(candidates, key=lambda candidate: candidate.position)
+
+
+def _fused(values: Values, kernels: Kernels, region: Region, is_greedy: bool) -> Candidate:
+    # Inputs go in the order of their first use, which is the same wherever a layer repeats.
+    read = set(region.inputs)
+    used = (source for member in reversed(region.members) for source in member.inputs)
+    inputs = tuple(dict.fromkeys(source for source in used if source in read))
+    # Only a product has a use for knowing that an operand is steady: it packs it once.
+    packs = region.outputs[0] not in values.steady and any(map(is_product, region.members))
+    steady = [value for value in inputs if packs and value in values.steady]
+    program = Program.capture(inputs, (region.form, *region.outputs[1:]), steady=steady)
+    layouts = tuple(values.layouts[value] for value in (*inputs, *region.outputs))
+    kernel = kernels.of(Piece(program, layouts))
+    return Candidate(inputs, region.outputs, region.members, kernel, is_greedy=is_greedy)

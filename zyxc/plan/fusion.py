@@ -1,0 +1,256 @@
+"""Growing the regions of the graph that could each run as one kernel."""
+
+from __future__ import annotations
+
+import enum
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from zyxc.graph.node import Node
+from zyxc.graph.ops import ELEMENTWISE, TRANSCENDENTAL, VIEWS, Op
+from zyxc.kernel.frame import Frame, Position, moved, through_view, variables_of
+from zyxc.kernel.index import Variable
+from zyxc.plan.values import Values
+
+_MOST_OPERATIONS = 96
+_MOST_READS = 4096
+_DEEPEST = 64
+_INSIDE = -1  # as a position of use: none, since the user is part of the region
+_COSTLY = TRANSCENDENTAL | {Op.DIV, Op.SQRT, Op.REM}
+
+
+class Liberty(enum.IntFlag):
+    """Fusions that do not always pay. A region is grown with and without each that applies."""
+
+    PRODUCT = enum.auto()  # end a matrix product's register tile with its consumers
+    REDUCTION = enum.auto()
+    STORE = enum.auto()  # take in a shared producer, and store it for its other users
+    RECOMPUTE = enum.auto()  # take in a cheap shared producer, and leave it to the others too
+    STAGE = enum.auto()  # compute or pad a product's operand while packing it
+
+
+EVERY_LIBERTY = Liberty(sum(Liberty))
+SINGLE_USE = Liberty.PRODUCT | Liberty.REDUCTION | Liberty.STAGE
+
+
+class _Reach(enum.IntFlag):
+    """How the kernel's loops come to a value. With no flag, to each element exactly once."""
+
+    PARTLY = enum.auto()
+    REPEATEDLY = enum.auto()
+    CONDITIONALLY = enum.auto()
+    AS_OPERAND = enum.auto()
+
+
+_EXACTLY = _Reach(0)
+
+
+@dataclass(frozen=True)
+class Region:
+    form: Node  # the root, as this region computes it
+    outputs: tuple[Node, ...]  # the root's value, then the interior values that are stored
+    inputs: tuple[Node, ...]
+    members: tuple[Node, ...]  # latest first
+
+
+def is_product(node: Node) -> bool:
+    """Whether a contraction reuses both operands, as matrices do and a row of dots does not."""
+    return node.op is Op.CONTRACT and all(node.size > _span(node, side) for side in node.attr)
+
+
+def _span(node: Node, labels: tuple[int, ...]) -> int:
+    size = 1
+    for label in labels:
+        size *= node.shape[label] if label >= 0 else 1
+    return size
+
+
+def regions(values: Values, value: Node, form: Node) -> Iterator[tuple[Region, bool]]:
+    """Each region that computes `value` as `form`, and whether it is the greedy one."""
+    grown: dict[Liberty, tuple[Region, Liberty]] = {}
+    waiting = [SINGLE_USE, EVERY_LIBERTY]
+    while waiting:
+        allowed = waiting.pop()
+        # Liberties that a growth never took make no difference to it.
+        if not any(
+            taken & ~allowed == 0 == allowed & ~wider for wider, (_, taken) in grown.items()
+        ):
+            growth = _Growth(values, value, form, allowed)
+            grown[allowed] = growth.region(), growth.taken
+            waiting += [allowed & ~liberty for liberty in growth.taken]
+    greedy = next(
+        region
+        for wider, (region, taken) in grown.items()
+        if taken & ~SINGLE_USE == 0 == SINGLE_USE & ~wider
+    )
+    for region in dict.fromkeys(region for region, _ in grown.values()):
+        yield region, region == greedy
+
+
+class _Growth:
+    """Takes in producers from the latest back, so each is judged after all its users."""
+
+    def __init__(self, values: Values, value: Node, form: Node, allowed: Liberty) -> None:
+        self.taken = Liberty(0)
+        self._values = values
+        self._value, self._form = value, form
+        self._allowed = allowed
+        self._frame = Frame(form, values.layouts[value])
+        self._has_product = False
+        self._reads: dict[Node, dict[Position, _Reach]] = {}
+        self._readers: dict[Node, list[Node]] = {}
+        self._depths = {form: 0}
+        self._waiting: list[tuple[int, Node]] = []
+        # For members: where the value is first needed outside, unless this kernel stores it.
+        self._outside = {value: _INSIDE}
+        self._stored: dict[Node, Position] = {}
+        self._operations = self._read_count = 0
+
+    def region(self) -> Region:
+        members, inputs = [self._form], []
+        self._read_operands(self._form, self._frame.root, _EXACTLY)
+        while self._waiting:
+            _, node = heapq.heappop(self._waiting)
+            (members if self._take(node) else inputs).append(node)
+        levels = {*self._frame.kept}, {*self._frame.kept, *self._frame.reduced}
+        stored = [node for node, at in self._stored.items() if variables_of(at) in levels]
+        return Region(self._form, (self._value, *stored), tuple(reversed(inputs)), tuple(members))
+
+    def _take(self, node: Node) -> bool:
+        values, reads = self._values, self._reads[node]
+        outside = values.first_use(node, self._outside)
+        is_free = node in values.free and (not node.inputs or self._has_room(node))
+        if not is_free and not (self._may_fuse(node) and self._takes_view(node)):
+            return (
+                self._may_fuse(node)
+                and node.op not in VIEWS
+                and self._take_operation(node, outside)
+            )
+        self._outside[node] = _INSIDE if outside is None else outside
+        for position, reach in reads.items():
+            self._read_operands(node, position, reach)
+        return True
+
+    def _has_room(self, node: Node) -> bool:
+        return self._depths[node] < _DEEPEST and self._read_count < _MOST_READS
+
+    def _may_fuse(self, node: Node) -> bool:
+        values = self._values
+        if node.op in (Op.INPUT, Op.CALL, Op.SCAN, Op.SCATTER) or not self._has_room(node):
+            return False
+        is_work = node.op not in VIEWS or node.op in (Op.PAD, Op.CONCAT)
+        if is_work and node in values.steady and self._value not in values.steady:
+            return False
+        readers = (self._value if each is self._form else each for each in self._readers[node])
+        return all((node, reader) in values.fusible for reader in readers)
+
+    def _takes_view(self, node: Node) -> bool:
+        if node.op not in (Op.PAD, Op.CONCAT):
+            return node.op in VIEWS
+        reaches = self._reads[node].values()
+        return not any(reach & _Reach.AS_OPERAND for reach in reaches) or self._use(Liberty.STAGE)
+
+    def _take_operation(self, node: Node, outside: int | None) -> bool:
+        (position, reach), *elsewhere = self._reads[node].items()
+        if elsewhere or self._operations >= _MOST_OPERATIONS:
+            return False
+        is_row = reach == _Reach.REPEATEDLY and self._frame.is_row(node, position)
+        reach = _EXACTLY if is_row else reach
+        needs = Liberty.STAGE if reach & _Reach.AS_OPERAND else Liberty(0)
+        if node.op in (Op.REDUCE, Op.CONTRACT):
+            if reach & ~_Reach.PARTLY or self._has_product:
+                return False
+            if is_product(node) and (is_row or self._frame.has_reduction):
+                return False
+            needs |= Liberty.PRODUCT if is_product(node) else Liberty.REDUCTION
+        if outside is not None:
+            is_scalar = is_row and node.size == 1
+            if self._allowed & Liberty.RECOMPUTE and not is_row and self._is_cheap(node):
+                needs |= Liberty.RECOMPUTE
+            elif not reach and not is_scalar and outside > self._value.serial:
+                needs |= Liberty.STORE
+            else:
+                return False
+        if reach & _Reach.REPEATEDLY or needs & ~self._allowed:
+            return False
+        if not self._read_operands(node, position, reach):
+            return False
+        self.taken |= needs
+        self._operations += 1
+        self._outside[node] = outside if outside and needs & Liberty.RECOMPUTE else _INSIDE
+        if needs & Liberty.STORE:
+            self._stored[node] = position
+        return True
+
+    def _use(self, liberty: Liberty) -> bool:
+        self.taken |= liberty & self._allowed
+        return bool(liberty & self._allowed)
+
+    def _is_cheap(self, node: Node) -> bool:
+        """Whether computing `node` again costs less than loading it: it brings one load at most."""
+        if node.op not in ELEMENTWISE or node.op in _COSTLY:
+            return False
+        loaded = {
+            source
+            for source in node.inputs
+            if source.op is not Op.EXPAND and source not in self._values.free
+        }
+        return len(loaded - self._reads.keys()) <= 1
+
+    def _read_operands(self, node: Node, position: Position, reach: _Reach) -> bool:
+        reads = self._operand_reads(node, position)
+        if reads is None:
+            return False
+        self._has_product |= is_product(node)
+        for source, (at, added) in zip(node.inputs, reads, strict=True):
+            if source not in self._reads:
+                self._reads[source], self._readers[source] = {}, []
+                heapq.heappush(self._waiting, (-source.serial, source))
+            known = self._reads[source]
+            self._read_count += at not in known
+            known[at] = known.get(at, _EXACTLY) | reach | added
+            self._readers[source].append(node)
+            self._depths[source] = max(self._depths.get(source, 0), self._depths[node] + 1)
+        return True
+
+    def _operand_reads(
+        self, node: Node, position: Position
+    ) -> list[tuple[Position, _Reach]] | None:
+        op = node.op
+        if op in VIEWS:
+            return [(at, _reach_through(node)) for at, _ in through_view(node, position)]
+        if op in (Op.REDUCE, Op.CONTRACT):
+            positions = self._frame.reduction(node, position)
+            if positions is None or op is Op.REDUCE or is_product(node):
+                reach = _Reach.AS_OPERAND if op is Op.CONTRACT else _EXACTLY
+                return positions and [(at, reach) for at in positions]
+            shared = _Reach.REPEATEDLY | _Reach.PARTLY
+            return [
+                (at, shared if _span(node, labels) < node.size else _EXACTLY)
+                for at, labels in zip(positions, node.attr, strict=True)
+            ]
+        if op is Op.GATHER:
+            looked_up = moved(
+                position, node.attr, Variable("at", node.inputs[0].shape[node.attr]).index
+            )
+            return [(looked_up, _Reach.REPEATEDLY | _Reach.PARTLY), (position, _EXACTLY)]
+        if op is Op.SCATTER:
+            updates = Frame(node.inputs[1], self._values.layouts[self._value]).root
+            return [(at, _Reach.CONDITIONALLY) for at in (position, updates, updates)]
+        return [
+            (position, _Reach.CONDITIONALLY if op is Op.SCAN else _EXACTLY) for _ in node.inputs
+        ]
+
+
+def _reach_through(view: Node) -> _Reach:
+    if view.op is Op.EXPAND:
+        return _Reach.REPEATEDLY
+    if view.op in (Op.PAD, Op.CONCAT):
+        return _Reach.CONDITIONALLY
+    if view.op is Op.WINDOW:
+        axis, step, dilation = view.attr
+        overlaps = view.shape[axis] > 1 and step <= (view.shape[-1] - 1) * dilation
+        if overlaps:
+            return _Reach.REPEATEDLY | _Reach.PARTLY
+    return _EXACTLY if view.size == view.inputs[0].size else _Reach.PARTLY

@@ -1,0 +1,93 @@
+"""Choosing the order in memory of each value's axes, so that neighbouring kernels agree on it.
+
+Contractions decide: their results lie as their register tiles like, channels last for a
+convolution. Every other value follows its operands.
+"""
+
+import math
+from collections.abc import Collection, Iterable
+
+from zyxc.graph.node import Node
+from zyxc.graph.ops import ELEMENTWISE, VIEWS, Op
+from zyxc.kernel.frame import Layout, reshape_groups
+from zyxc.kernel.index import strides_of
+
+# For each axis, its stride if the value were a view of stored ones; 0 where any would do.
+_Strides = tuple[int, ...]
+
+
+def choose_layouts(values: Iterable[Node], row_major: Collection[Node]) -> dict[Node, Layout]:
+    strides: dict[Node, _Strides] = {}
+    for node in values:
+        given = _stored(node) if node in row_major else _inherited(node, strides)
+        strides[node] = tuple(
+            s if size > 1 else 0 for s, size in zip(given, node.shape, strict=True)
+        )
+    return {node: _layout(own) for node, own in strides.items()}
+
+
+def _layout(strides: _Strides) -> Layout:
+    decided = iter(sorted((a for a, s in enumerate(strides) if s), key=lambda a: -strides[a]))
+    return tuple(next(decided) if stride else axis for axis, stride in enumerate(strides))
+
+
+def _stored(node: Node, innermost: int | None = None) -> _Strides:
+    order = sorted(range(len(node.shape)), key=lambda axis: axis == innermost)
+    by_axis = dict(zip(order, strides_of([node.shape[axis] for axis in order]), strict=True))
+    return tuple(by_axis[axis] for axis in range(len(order)))
+
+
+def _inherited(node: Node, known: dict[Node, _Strides]) -> _Strides:
+    op = node.op
+    if op in (Op.CONSTANT, Op.IOTA) or not node.size:
+        return (0,) * len(node.shape)
+    if op in ELEMENTWISE or op in (Op.CONCAT, Op.SCAN):
+        plain = tuple(range(len(node.shape)))
+        options = (known[source] for source in node.inputs)
+        return max(options, key=lambda own: (sum(map(bool, own)), _layout(own) != plain))
+    if op is Op.CONTRACT:
+        return _stored(node, _innermost_of_product(node, known))
+    if op not in VIEWS and op is not Op.REDUCE:
+        return _stored(node)
+    source = known[node.inputs[0]]
+    if op is Op.REDUCE:
+        return tuple(stride for axis, stride in enumerate(source) if axis not in node.attr.axes)
+    if op is Op.PERMUTE:
+        return tuple(source[axis] for axis in node.attr)
+    if op is Op.WINDOW:
+        return *source, source[node.attr.axis]
+    if op is Op.RESHAPE:
+        reshaped = [0] * len(node.shape)
+        for own, theirs in reshape_groups(node.shape, node.inputs[0].shape):
+            least = min((source[axis] for axis in theirs if source[axis]), default=0)
+            for axis, stride in zip(own, strides_of([node.shape[a] for a in own]), strict=True):
+                reshaped[axis] = least * stride
+        return tuple(reshaped)
+    return source
+
+
+def _innermost_of_product(node: Node, known: dict[Node, _Strides]) -> int | None:
+    long = [axis for axis, size in enumerate(node.shape) if size > 1]
+    own = [[axis for axis in long if axis not in other] for other in reversed(node.attr)]
+    windowed = [side for side in (0, 1) if _is_windowed(node.inputs[side])]
+    if windowed and long:
+        image = max(windowed, key=lambda side: math.prod(node.shape[axis] for axis in own[side]))
+        channels = own[1 - image] or [axis for axis in long if axis not in own[image]] or long[-1:]
+        return max(channels, key=lambda axis: node.shape[axis])
+    # An operand that already lies along an axis of the result can be read in vectors as it is.
+    contiguous = [
+        min(((s, label) for s, label in zip(known[x], labels, strict=True) if s), default=(0, -1))[
+            1
+        ]
+        for x, labels in zip(node.inputs, node.attr, strict=True)
+    ]
+    if max(contiguous) >= 0:
+        return max(contiguous)
+    few, many = sorted(own, key=len)
+    return few[0] if len(few) == 1 < len(many) else None
+
+
+def _is_windowed(node: Node) -> bool:
+    while node.op in VIEWS and node.op is not Op.WINDOW:
+        node = node.inputs[0]
+    return node.op is Op.WINDOW

@@ -1,0 +1,58 @@
+"""A finished plan, as users see it and as it is stored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from zyxc.backends.protocol import Runner
+
+
+@dataclass(frozen=True)
+class PlannedKernel:
+    name: str
+    ops: tuple[str, ...]
+    device: str
+    source: str = field(repr=False)
+    schedule: dict[str, int]
+    seconds: float
+    measured: bool  # False if `seconds` comes from the cost model
+    pattern: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    device: str
+    kernels: tuple[PlannedKernel, ...]  # what a replay runs, in order
+    setup: tuple[PlannedKernel, ...]  # what runs only after a tensor that it reads was assigned
+    peak_bytes: int  # intermediate values, outputs and scratch; not inputs or state
+    seconds: float
+    greedy_seconds: float | None  # of the plan that fuses every producer that has one user
+    measured: bool  # whether those two were timed whole, or else summed over their kernels
+    notes: tuple[str, ...]  # how the plan was found, and every fallback
+    trials: int = 0  # schedules that this freeze tried on the device
+    runner: Callable[[], Runner] = field(kw_only=True, repr=False, compare=False)
+
+    def explain(self) -> str:
+        how = "measured" if self.measured else "estimated"
+        lines = [
+            f"Plan for {self.device}: {len(self.kernels)} kernels, {duration(self.seconds)} {how}, "
+            f"{self.peak_bytes / 2**20:.2f} MiB at the peak, {self.trials} trials"
+        ]
+        if self.greedy_seconds is not None:
+            lines.append(f"Greedy fusion: {duration(self.greedy_seconds)}")
+        for title, kernels in (("Each replay", self.kernels), ("Once", self.setup)):
+            lines += [f"\n{title}:", *map(_line, kernels)] if kernels else []
+        return "\n".join([*lines, "", *self.notes])
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} µs"
+
+
+def _line(kernel: PlannedKernel) -> str:
+    schedule = " ".join(f"{name}={value}" for name, value in kernel.schedule.items())
+    how = "measured" if kernel.measured else "modelled"
+    return f"  {duration(kernel.seconds):>10} {how}  {kernel.name}  {schedule}".rstrip()
