@@ -1,14 +1,16 @@
 """From a traced graph to the alternatives that a planner chooses among."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from zyxc.egraph import rulefiles
-from zyxc.egraph.choice import Choice
 from zyxc.egraph.engine import Engine, empty_engine
-from zyxc.egraph.ordering import acyclic_forms, needed_in_order
+from zyxc.egraph.matching import apply_rewrites, find_matches
+from zyxc.egraph.merging import MERGE_MATMULS, merged_products
+from zyxc.egraph.patterns import Match, Pattern
+from zyxc.egraph.placement import Site, place
+from zyxc.egraph.registry import in_force
 from zyxc.egraph.saturation import Report, Saturation
+from zyxc.egraph.sketch import sketch_of
 from zyxc.graph.node import Node, ancestors
 from zyxc.graph.ops import ELEMENTWISE, VIEWS, Op
 from zyxc.graph.program import Instruction
@@ -39,6 +41,8 @@ class Alternatives:
     # (producer, consumer): the first may be computed inside the kernel of the second.
     fusible: set[tuple[Node, Node]]
     report: Report
+    # Over values. A match's inputs come before its last output, and need none of its outputs.
+    matches: list[Match]
 
 
 def explore(
@@ -47,72 +51,78 @@ def explore(
     disable: frozenset[str] = frozenset(),
     *,
     steady: frozenset[Node] = frozenset(),
+    patterns: Sequence[Pattern] = (),
 ) -> Alternatives:
-    """Apply every rule but those in `disable` to `Program.nodes()`.
+    """Apply every rule to `Program.nodes()`, and find every pattern, but those named in `disable`.
 
     Work on the `steady` inputs alone is done once, so it counts as free.
     """
+    files, rewrites = in_force()
+    rewrites = tuple(rewrite for rewrite in rewrites if not rewrite.names & disable)
+    patterns = [pattern for pattern in patterns if pattern.name not in disable]
+    left_sides = {rule.pattern: sketch_of(rule.pattern, files, disable) for rule in rewrites}
+    sketches = {pattern: sketch_of(pattern, files, disable) for pattern in patterns}
     inputs = [node for node in nodes if node.op is Op.INPUT]
     live = {*inputs, *ancestors(roots)}
-    with empty_engine(rulefiles.built_in(), disable) as engine:
-        saturation = Saturation(engine, [node for node in nodes if node in live], steady)
-        saturation.saturate()
-        classes = saturation.classes()
-        class_of = {node: classes.of[saturation.numbers[node]] for node in nodes if node in live}
-        kept = [class_of[node] for node in (*inputs, *roots)]
+    nodes = [node for node in nodes if node in live]
 
-        choice = Choice(
-            acyclic_forms(classes, {}), kept, {classes.of[at] for at in saturation.steady}
-        )
-        forms = {number: [form] for number, form in choice.preferred.items()}
-        for number in classes.contested & forms.keys():
-            forms[number] += choice.other_forms(number)
-        order = needed_in_order(kept, lambda number: _operands(forms[number]), classes.traced)
-        forms = _with_long_concats({number: forms[number] for number in order}, set(kept))
+    with empty_engine(files, disable) as engine:
+        saturation = Saturation(engine, nodes, steady)
+        if MERGE_MATMULS not in disable:
+            saturation.propose(MERGE_MATMULS, list(merged_products(nodes)))
+        saturation.saturate()
+        if rewrites:
+            apply_rewrites(saturation, rewrites, left_sides)
+        classes = saturation.classes()
+        matches = find_matches(saturation, classes, sketches)
+        matched = saturation.add(node for at in matches for node in (*at.inputs, *at.outputs))
+        if max(matched, default=-1) >= len(classes.of):
+            classes = saturation.classes()
+
+        def classes_of(members: Iterable[Node]) -> tuple[int, ...]:
+            return tuple([classes.of[saturation.numbers[node]] for node in members])
+
+        sites = [Site(classes_of(match.inputs), classes_of(match.outputs)) for match in matches]
+        settled = {classes.of[number] for number in saturation.steady}
+        forms, fitting = place(classes, classes_of([*inputs, *roots]), settled, sites)
         fusible = _fusible(engine, forms)
         report = saturation.report(classes)
 
-    values: dict[int, Node] = {}
-    other_forms: dict[Node, list[Node]] = {}
-    for number, options in forms.items():
-        values[number], *others = (
-            Node(op, tuple([values[at] for at in operands]), shape, dtype, attr)
-            for op, operands, shape, dtype, attr in options
-        )
-        if others:
-            other_forms[values[number]] = others
+    values, other_forms = _as_nodes(forms)
     return Alternatives(
         list(values.values()),
-        {node: values[number] for node, number in class_of.items() if number in values},
+        {
+            node: values[at]
+            for node, at in zip(nodes, classes_of(nodes), strict=True)
+            if at in values
+        },
         other_forms,
         {(values[producer], values[consumer]) for producer, consumer in fusible},
         report,
+        [
+            match._replace(
+                inputs=tuple(values[at] for at in site.inputs),
+                outputs=tuple(values[at] for at in site.outputs),
+            )
+            for match, site in zip(matches, sites, strict=True)
+            if site in fitting
+        ],
     )
 
 
-def _operands(forms: Iterable[Instruction]) -> list[int]:
-    return [operand for form in forms for operand in form.operands]
-
-
-def _with_long_concats(
-    forms: dict[int, list[Instruction]], kept: set[int]
-) -> dict[int, list[Instruction]]:
-    """Rules join two parts at a time. Make one concatenation of each such tree."""
-    users = Counter(operand for options in forms.values() for operand in _operands(options))
-    for options in list(forms.values()):
-        for at, form in enumerate(options):
-            if form.op is not Op.CONCAT:
-                continue
-            parts: list[int] = []
-            for part in form.operands:
-                inner, *others = forms[part]
-                private = users[part] == 1 and part not in kept and not others
-                if private and inner.op is Op.CONCAT and inner.attr == form.attr:
-                    parts += forms.pop(part)[0].operands
-                else:
-                    parts.append(part)
-            options[at] = form._replace(operands=tuple(parts))
-    return forms
+def _as_nodes(
+    forms: Mapping[int, Sequence[Instruction]],
+) -> tuple[dict[int, Node], dict[Node, list[Node]]]:
+    values: dict[int, Node] = {}
+    other_forms: dict[Node, list[Node]] = {}
+    for number, options in forms.items():
+        values[number], *others = [
+            Node(op, tuple([values[at] for at in operands]), shape, dtype, attr)
+            for op, operands, shape, dtype, attr in options
+        ]
+        if others:
+            other_forms[values[number]] = others
+    return values, other_forms
 
 
 def _fusible(engine: Engine, forms: Mapping[int, Sequence[Instruction]]) -> list[tuple[int, int]]:

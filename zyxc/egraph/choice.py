@@ -11,6 +11,7 @@ from zyxc.graph.program import Instruction
 _OPERATION = 64
 _SLOW = {Op.DIV: 4, Op.REM: 4, Op.SQRT: 4} | dict.fromkeys(TRANSCENDENTAL, 12)
 _PASSES = 6
+_HORIZON = 64
 _MOST_OTHER_FORMS = 3
 
 
@@ -25,6 +26,7 @@ class Choice:
         self, forms: Mapping[int, Sequence[Instruction]], roots: Iterable[int], steady: set[int]
     ) -> None:
         self._forms = forms
+        self._costs: dict[Instruction, int] = {}
         self._steady = set(steady)
         if steady:
             for number, (first, *_) in forms.items():
@@ -42,6 +44,11 @@ class Choice:
             return 0
         if form.op in VIEWS or number in self._steady:
             return 1
+        if form not in self._costs:
+            self._costs[form] = self._arithmetic(form)
+        return self._costs[form]
+
+    def _arithmetic(self, form: Instruction) -> int:
         shapes = [self._forms[operand][0].shape for operand in form.operands]
         if form.op is Op.CONTRACT:
             # Packing is what leaves a product without reuse no better than multiplying and summing.
@@ -51,26 +58,31 @@ class Choice:
         # Of two equally cheap operations, prefer the one with less to read.
         return _OPERATION * _SLOW.get(form.op, 1) * math.prod(touched) + len(shapes)
 
-    def _count(self, numbers: Iterable[int], change: int) -> int:
-        """Give each class one user more or fewer. Returns the work that this starts or ends."""
-        work = 0
+    def _count(self, numbers: Iterable[int], change: int) -> None:
+        """Give each class one user more or fewer, and likewise what that starts or stops using."""
         waiting = list(numbers)
         while waiting:
             number = waiting.pop()
-            before = self._users[number]
-            self._users[number] = before + change
-            if not before or not before + change:
-                form = self.preferred[number]
-                work += self._cost(number, form)
-                waiting += form.operands
-        return work
+            self._users[number] += change
+            if self._users[number] == max(change, 0):
+                waiting += self.preferred[number].operands
 
-    def _switch(self, number: int, form: Instruction) -> int:
-        """Prefer `form` for a class that is in use. Returns the change in total work."""
-        old = self.preferred[number]
-        self.preferred[number] = form
-        added = self._cost(number, form) + self._count(form.operands, +1)
-        return added - self._cost(number, old) - self._count(old.operands, -1)
+    def _work(self, number: int, form: Instruction, change: int, changes: dict[int, int]) -> float:
+        """The work that `_count` would start or end for `form`, with the counts noted in `changes`.
+
+        Beyond a horizon, work to start counts as infinite and work to end as nothing. That errs
+        towards the present form, and keeps long chains from taking quadratic time.
+        """
+        work = self._cost(number, form)
+        waiting = list(form.operands)
+        for step, operand in enumerate(waiting):
+            if step == _HORIZON:
+                return math.inf if change > 0 else work
+            changes[operand] = changes.get(operand, 0) + change
+            if self._users[operand] + changes[operand] == max(change, 0):
+                work += self._cost(operand, self.preferred[operand])
+                waiting += self.preferred[operand].operands
+        return work
 
     def _improve(self) -> bool:
         improved = False
@@ -89,10 +101,13 @@ class Choice:
                 old = self.preferred[number]
                 if form is old or (form.op is old.op and form.operands == old.operands[::-1]):
                     continue
-                if self._switch(number, form) < 0:
+                changes: dict[int, int] = {}
+                added = self._work(number, form, +1, changes)
+                if added < math.inf and added < self._work(number, old, -1, changes):
+                    self.preferred[number] = form
+                    self._count(form.operands, +1)
+                    self._count(old.operands, -1)
                     improved = True
-                else:
-                    self._switch(number, old)
         return improved
 
     def other_forms(self, number: int) -> list[Instruction]:
@@ -101,28 +116,24 @@ class Choice:
         # A dot product of rows gains nothing from being a contraction.
         rest = [form for form in rest if form.op is not Op.CONTRACT or _reuses(form)]
         ways = {self._way(self.preferred[number]): self.preferred[number]}
-        for form in [traced, *sorted(rest, key=lambda form: self._estimate(number, form))]:
+        for form in [traced, *sorted(rest, key=lambda form: self._work(number, form, +1, {}))]:
             ways.setdefault(self._way(form), form)
         return list(ways.values())[1 : 1 + _MOST_OTHER_FORMS]
 
-    def _estimate(self, number: int, form: Instruction) -> int:
-        work = self._cost(number, form) + self._count(form.operands, +1)
-        self._count(form.operands, -1)
-        return work
-
     def _way(self, form: Instruction) -> Hashable:
         """What a form does, views and the order of operands aside."""
-        if _is_plain_view(form):
+        if is_plain_view(form):
             form = self.preferred[self._beneath(form.operands[0])]
         return form.op, tuple(sorted(map(self._beneath, form.operands)))
 
     def _beneath(self, number: int) -> int:
-        while _is_plain_view(self.preferred[number]):
+        while is_plain_view(self.preferred[number]):
             (number,) = self.preferred[number].operands
         return number
 
 
-def _is_plain_view(form: Instruction) -> bool:
+def is_plain_view(form: Instruction) -> bool:
+    """Whether the form is a view of a single source."""
     return form.op in VIEWS and form.op is not Op.CONCAT
 
 

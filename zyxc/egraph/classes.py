@@ -92,7 +92,7 @@ def _number_the_rest(
         for operand in form.operands:
             users.setdefault(operand, []).append((key, form))
     while level:
-        ready = [(key, form) for key, each in level if (form := _renumbered(each, numbers))]
+        ready = [(key, done) for key, form in level if (done := _renumbered(form, numbers))]
         level = []
         for key, form in sorted(ready, key=lambda entry: _rank(entry[1])):
             if key not in numbers:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import tempfile
 import threading
@@ -15,8 +16,9 @@ from zyxc.egraph.relations import COMPUTED, answer
 from zyxc.egraph.rulefiles import Rule, RuleFile
 from zyxc.egraph.syntax import Expression, Group, located, quoted, write
 from zyxc.egraph.terms import CONSTRUCTORS, Field
+from zyxc.errors import ZyxcError
 
-_RULESETS = ("load", "simplify", "grow", "match", "fuse")
+_RULESETS = ("load", "simplify", "grow", "user", "match", "fuse")
 _QUESTION_WIDTH = max(map(len, COMPUTED.values()))
 # One table carries every term in, with this many columns for the arguments of each sort.
 _ROW_LAYOUT = {"Tensor": 3, "i64": 4, "String": 3}
@@ -70,7 +72,7 @@ class Engine:
     """Runs rulesets, and answers the questions that their queries put to Python."""
 
     def __init__(self, files: Sequence[RuleFile], disable: frozenset[str]) -> None:
-        self.error: type[Exception] = _bindings().EggSmolError
+        self._error: type[Exception] = _bindings().EggSmolError
         self._graph = _bindings().EGraph()
         self._sorts: dict[Expression, Group] = {}
         self._names: dict[str, str] = {}
@@ -101,7 +103,7 @@ class Engine:
                 elif entry.name not in disable:
                     self._add_rule(entry.query, entry.actions, entry.ruleset, entry.name)
                     self._add_questions(entry)
-            except self.error as error:
+            except self._error as error:
                 reason = str(error).strip().splitlines()[-1]
                 raise located(file.origin, entry.line, f"egglog refuses this: {reason}") from None
 
@@ -139,7 +141,7 @@ class Engine:
                 ("Id", next(unused["Tensor"])) if sort == "Tensor" else next(unused[str(sort)])
                 for sort in self._sorts[constructor]
             )
-            row = ("Row", quoted(constructor), "n", "s", "d", *sum(columns.values(), []))
+            row = ("Row", quoted(constructor), "n", "s", "d", *itertools.chain(*columns.values()))
             actions = (
                 ("union", ("Id", "n"), (constructor, *arguments)),
                 ("set", ("shape", ("Id", "n")), "s"),
@@ -155,14 +157,16 @@ class Engine:
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Whatever is added inside is forgotten afterwards."""
-        self._answered, self.fired = set(), Counter()
+        outside = self._answered, self.fired, self._folder
+        self._answered, self.fired = set(self._answered), Counter()
         self._execute("(push)")
         with tempfile.TemporaryDirectory(prefix="zyxc-egraph-") as self._folder:
             yield
         self._execute("(pop)")
+        self._answered, self.fired, self._folder = outside
 
     def insert(self, relation: str, rows: Iterable[Sequence[Field]]) -> None:
-        """Add rows by way of a file, which is some fifty times as fast as a command for each."""
+        """Add rows by way of a file, which is far quicker than a command for each."""
         text = "".join(["\t".join(map(str, row)) + "\n" for row in rows])
         if text:
             path = os.path.join(self._folder, "rows")
@@ -183,13 +187,20 @@ class Engine:
         numbers = [field for field in fields if not isinstance(field, str)]
         texts = [field for field in fields if isinstance(field, str)]
         row: list[Field] = [constructor, number, *form]
-        for given, width in zip((operands, numbers, texts), _ROW_LAYOUT.values(), strict=True):
+        by_sort: tuple[Sequence[Field], ...] = (operands, numbers, texts)
+        for given, width in zip(by_sort, _ROW_LAYOUT.values(), strict=True):
             row += [*given, *[0] * (width - len(given))]
         return row
 
     def run(self, ruleset: str) -> bool:
         """Apply a ruleset once and answer its questions. True if that changed anything."""
-        report = self._execute(f"(run {ruleset} 1)")[0].report
+        try:
+            report = self._execute(f"(run {ruleset} 1)")[0].report
+        except self._error as error:
+            raise ZyxcError(
+                f"a rewrite rule failed in egglog: {error}. Correct the rule, or leave it out with "
+                f"disable=; those that had fired: {', '.join(sorted(self.fired)) or 'none'}"
+            ) from None
         for key, count in report.num_matches_per_rule.items():
             if count and key in self._names:
                 self.fired[self._names[key]] += count

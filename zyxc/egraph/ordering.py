@@ -1,9 +1,12 @@
 """Putting classes in an order in which every form that is kept reads only earlier ones."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 from zyxc.egraph.classes import Classes
 from zyxc.graph.program import Instruction
+
+_Key = TypeVar("_Key")
 
 
 def acyclic_forms(
@@ -44,7 +47,7 @@ def acyclic_forms(
     for number in range(classes.traced):
         if number not in placed:
             tried.clear()
-            _descend(number, place)
+            descend(number, place)
     return placed
 
 
@@ -67,12 +70,12 @@ def needed_in_order(
 
     for number in sorted(needed):
         if number < traced and number not in order:
-            _descend(number, place)
+            descend(number, place)
     return list(order)
 
 
-def _descend(start: int, visit: Callable[[int], Iterator[int]]) -> None:
-    """Recursion without the call stack: `visit` yields whatever must be visited before it resumes."""
+def descend(start: _Key, visit: Callable[[_Key], Iterator[_Key]]) -> None:
+    """Recursion without the call stack: `visit` yields what must be visited before it resumes."""
     stack = [visit(start)]
     while stack:
         deeper = next(stack[-1], None)

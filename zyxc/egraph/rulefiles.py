@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,9 +13,17 @@ from typing import NamedTuple
 from zyxc.egraph.syntax import Group, located, read
 
 _BUILT_IN = Path(__file__).parent.parent / "rewrites"
-_FILES = ("language", "constants", "algebra", "views", "contractions", "fusion")
+_FILES = (
+    "language",
+    "constants",
+    "algebra",
+    "views",
+    "contractions",
+    "weights",
+    "matching",
+    "fusion",
+)
 
-_DECLARATIONS = frozenset({"sort", "datatype", "constructor", "relation", "function"})
 _OPTIONS = {
     "rule": (":name", ":ruleset"),
     "rewrite": (":name", ":ruleset", ":when"),
@@ -42,10 +51,17 @@ class Rule(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class RuleFile:
+    """The commands of one file. Messages call it `origin`."""
+
     origin: str
     entries: tuple[Declaration | Rule, ...]
 
-    @property
+    @functools.cached_property
+    def digest(self) -> str:
+        """The same wherever the file lies and however it is laid out."""
+        return hashlib.sha256(repr([entry[1:] for entry in self.entries]).encode()).hexdigest()
+
+    @functools.cached_property
     def names(self) -> frozenset[str]:
         return frozenset(rule.name for rule in self.entries if isinstance(rule, Rule) and rule.name)
 

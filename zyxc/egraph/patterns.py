@@ -1,0 +1,118 @@
+"""Computations to look for in a graph, at any sizes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from zyxc.errors import DTypeError, ShapeError
+from zyxc.graph import build
+from zyxc.graph.dtypes import DType
+from zyxc.graph.node import Node, Shape, form
+from zyxc.graph.program import Program
+
+
+class Operand(NamedTuple):
+    """A tensor argument of a reference."""
+
+    shape: Shape
+    dtype: DType
+
+
+Argument: TypeAlias = Operand | float
+# Traces a reference into a program whose inputs are the Operands, in order. It may raise for
+# arguments that the reference cannot take.
+Tracer: TypeAlias = Callable[[Sequence[Argument]], Program]
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    """What `trace` computes. `example` fixes ranks and dtypes; a float is a scalar to bind."""
+
+    name: str
+    example: tuple[Argument, ...]
+    trace: Tracer
+
+    def __post_init__(self) -> None:
+        program, count = self.program, len(self.operands)
+        if program.input_count != count or program.updates or not program.outputs or not count:
+            raise ValueError(
+                f"{self.name!r} must compute one or more tensors from its tensor arguments alone "
+                f"and assign nothing, but it has {count} of them, reads {program.input_count} "
+                f"tensors, returns {len(program.outputs)} and assigns {len(program.updates)}; "
+                "pass every tensor that it reads as an argument"
+            )
+
+    @functools.cached_property
+    def program(self) -> Program:
+        """The reference, traced at the example."""
+        return self.trace(self.example)
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [argument for argument in self.example if isinstance(argument, Operand)]
+
+    def arguments(self, operands: Sequence[Operand], scalars: Sequence[float]) -> list[Argument]:
+        """The two kinds of argument, interleaved as in the example."""
+        tensors, numbers = iter(operands), iter(scalars)
+        return [next(tensors) if isinstance(at, Operand) else next(numbers) for at in self.example]
+
+
+class Match(NamedTuple):
+    """`pattern`, applied to `inputs` and `scalars`, is proven to give `outputs`."""
+
+    pattern: Pattern
+    inputs: tuple[Node, ...]
+    scalars: tuple[float, ...]
+    outputs: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Rewrite:
+    """A rule: wherever `pattern` matches, `replacement` of the same arguments is another form."""
+
+    pattern: Pattern
+    replacement: Tracer
+
+    def __post_init__(self) -> None:
+        left, right = (
+            [program.instructions[at] for at in program.outputs]
+            for program in (self.pattern.program, self.counterpart.program)
+        )
+        if [x[2:4] for x in left] != [x[2:4] for x in right]:
+            same_shapes = [x.shape for x in left] == [x.shape for x in right]
+            first, second = (", ".join(form(x.shape, x.dtype) for x in xs) for xs in (left, right))
+            raise (DTypeError if same_shapes else ShapeError)(
+                f"rule {self.pattern.name!r} gives {first} on the left and {second} on the right, "
+                "but equal values have one shape and one dtype; correct one side"
+            )
+
+    @functools.cached_property
+    def counterpart(self) -> Pattern:
+        """The right side."""
+        return Pattern(self.pattern.name, self.pattern.example, self.replacement)
+
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset([self.pattern.name])
+
+
+def traced(pattern: Pattern, inputs: Sequence[Operand], scalars: Sequence[float]) -> Program | None:
+    """The reference at these arguments, unless it refuses them or changes its interface there."""
+    try:
+        program = pattern.trace(pattern.arguments(inputs, scalars))
+    except Exception:  # the reference is the user's code, and any error is its way to say no
+        return None
+    fits = program.input_count == len(inputs) and not program.updates
+    return program if fits and len(program.outputs) == len(pattern.program.outputs) else None
+
+
+def applied(program: Program, inputs: Sequence[Node]) -> list[Node]:
+    """The outputs of `program` as new nodes over `inputs`."""
+    nodes = list(inputs)
+    for op, operands, shape, dtype, attr in program.instructions[program.input_count :]:
+        node = Node(op, tuple([nodes[at] for at in operands]), shape, dtype, attr)
+        nodes.append(build.without_empty_operands(node))
+    return [nodes[at] for at in program.outputs]
