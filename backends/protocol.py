@@ -4,9 +4,14 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from zyxc.backends.executable import Code, Executable, Routine
+from zyxc.errors import BackendError
 from zyxc.graph.dtypes import Array
 from zyxc.kernel.loops import LoopKernel
 from zyxc.kernel.target import Target
+
+
+class CompileError(BackendError):
+    """The code is at fault, and not the machine: it would fail again."""
 
 
 class Runner(Protocol):

@@ -12,10 +12,12 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from zyxc.backends.protocol import CompileError
 from zyxc.errors import BackendError
 
 _FLAGS = ("-shared", "-fPIC", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fwrapv")
 _HOST_FLAGS = {"x86_64": ("-march=native", "-mtune=generic", "-mprefer-vector-width=512")}
+_MACHINE_TROUBLE = ("No space left", "quota exceeded", "out of memory", "signal terminated")
 _REMEDY = "install gcc or clang, run `pip install 'zyxc[cc]'`, or point CC at a compiler"
 
 
@@ -44,7 +46,9 @@ class Toolchain:
         if result.returncode:
             errors = [line for line in result.stderr.splitlines() if "error" in line]
             cause = "\n".join(errors[:8]) or result.stderr[-2000:]
-            raise BackendError(f"{self.command[0]} could not compile a kernel:\n{cause}")
+            is_machine = result.returncode < 0 or any(t in result.stderr for t in _MACHINE_TROUBLE)
+            failure = BackendError if is_machine else CompileError
+            raise failure(f"{self.command[0]} could not compile a kernel:\n{cause}")
 
 
 @functools.cache

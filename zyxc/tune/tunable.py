@@ -40,6 +40,10 @@ class Tunable(Protocol):
     def guesses(self) -> list[Schedule]:
         """Legal schedules, the most promising first. There is at least one."""
 
+    @property
+    def is_strict(self) -> bool:
+        """Whether to check it on normal, large and special values too, as for a user's code."""
+
     def settled(self, schedule: Mapping[str, object]) -> Schedule | None:
         """The one spelling of a schedule from anywhere, or None if it is not legal here."""
 
@@ -51,6 +55,8 @@ class Tunable(Protocol):
 
 class Generated:
     """The kernel that zyxc writes for a piece."""
+
+    is_strict = False
 
     def __init__(self, piece: Piece, backend: Backend) -> None:
         self.piece = piece

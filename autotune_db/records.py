@@ -1,0 +1,51 @@
+"""The rows of the database. A trial with its kernel and its device stands on its own."""
+
+import enum
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Verdict(enum.Enum):
+    """The values are stored, so they never change."""
+
+    OK = "ok"
+    UNCOMPILED = "did not compile"
+    WRONG = "gave wrong values"
+    OUT_OF_BOUNDS = "wrote outside its outputs"
+    CHANGED_INPUT = "wrote into its inputs"
+    CRASHED = "crashed"
+    HUNG = "hung"
+
+
+class Device(NamedTuple):
+    fingerprint: str
+    backend: str
+    description: str
+
+
+class Kernel(NamedTuple):
+    key: str
+    family: str
+    sizes: tuple[int, ...]
+    description: str
+
+
+@dataclass(frozen=True)
+class Trial:
+    kernel: Kernel
+    device: Device
+    schedule: Mapping[str, object]  # from anywhere, so to be checked before use
+    origin: str  # what proposed the schedule
+    verdict: Verdict
+    detail: str = ""
+    seconds: float | None = None  # comparable among the trials of one kernel on one device
+    samples: tuple[float, ...] = ()  # as the clock gave them
+    finished: float = field(default_factory=time.time)
+    identity: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def reason(self) -> str:
+        return f"{self.verdict.value}: {self.detail}" if self.detail else self.verdict.value

@@ -1,0 +1,45 @@
+"""The versions of the format. Each is a script that upgrades the one before, and never changes."""
+
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+
+from zyxc.errors import FormatError
+
+APPLICATION_ID = int.from_bytes(b"zyxc")
+MIGRATIONS = [Path(__file__).parent / "version_1.sql"]
+
+
+def version_of(connection: sqlite3.Connection, path: Path) -> int:
+    """The database's format, or 0 if it is empty. Raises FormatError for a newer one."""
+    version, application, tables = connection.execute(
+        "SELECT user_version, application_id, (SELECT count(*) FROM sqlite_master) "
+        "FROM pragma_user_version, pragma_application_id"
+    ).fetchone()
+    if version > len(MIGRATIONS):
+        raise FormatError(
+            f"{path} is a tuning database of format {version}, but this zyxc reads formats up to "
+            f"{len(MIGRATIONS)}; upgrade zyxc, or set ZYXC_CACHE to another folder"
+        )
+    if (version or tables) and (application != APPLICATION_ID or version < 1):
+        raise sqlite3.DatabaseError("it is not a tuning database")
+    return int(version)
+
+
+def upgrade(connection: sqlite3.Connection, path: Path) -> None:
+    """Bring the database to the newest format, inside the caller's transaction."""
+    for version in range(version_of(connection, path), len(MIGRATIONS)):
+        for statement in _statements(MIGRATIONS[version]):
+            connection.execute(statement)
+        connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        connection.execute(f"PRAGMA user_version = {version + 1}")
+
+
+def _statements(script: Path) -> Iterator[str]:
+    """One by one, because `executescript` would commit the transaction."""
+    statement = ""
+    for line in script.read_text(encoding="utf-8").splitlines(keepends=True):
+        statement += line
+        if sqlite3.complete_statement(statement):
+            yield statement
+            statement = ""

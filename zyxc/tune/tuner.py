@@ -1,0 +1,150 @@
+"""What the planner asks of tuning: times on record, first measurements, searches and races."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import time
+from collections.abc import Sequence
+
+from zyxc.backends.executable import Executable
+from zyxc.backends.protocol import Backend
+from zyxc.kernel.template import Schedule
+from zyxc.settings import Settings
+from zyxc.tune.ledger import Ledger, Timing, point
+from zyxc.tune.study import Proposal, Study
+from zyxc.tune.trials import Trials
+from zyxc.tune.tunable import Tunable
+
+__all__ = ["Timing", "Tuner"]
+
+_FIRST_GUESSES = 4  # that are tried before a kernel is given up
+_BATCH_SOURCE = 50_000  # characters for each thread
+_MOST_AT_ONCE = 8
+_HEAD_START = 0.2  # seconds that each kernel counts as having had, so that the largest goes first
+
+# What `stop_early` leaves alone.
+_LEAST_SECONDS = 4e-6
+_LEAST_SHARE = 0.03
+_PATIENCE = 4  # trials without a gain, and up to `_MORE_PATIENCE` more by share of the time
+_MORE_PATIENCE = 16
+
+
+class Tuner:
+    """One for each freeze. It starts nothing and writes nothing until it tries a schedule."""
+
+    def __init__(self, backend: Backend, settings: Settings) -> None:
+        self._threads = settings.threads
+        self._ledger = Ledger(backend, settings)
+        self._trials = Trials(backend, settings, self._ledger)
+        self._studies: dict[str, Study] = {}
+        self._exhausted: set[str] = set()
+        self._spent: dict[str, float] = collections.defaultdict(lambda: _HEAD_START)
+
+    def __enter__(self) -> Tuner:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._ledger.close()
+        self._trials.close()
+
+    @property
+    def trials(self) -> int:
+        """How many schedules this tuner has tried on the device."""
+        return self._trials.count
+
+    def best(self, kernel: Tunable) -> Timing | None:
+        """The fastest checked schedule on record for this device."""
+        return self._ledger.history(kernel).best
+
+    def rejection(self, kernel: Tunable) -> str | None:
+        """Why, if every schedule that was tried was rejected."""
+        history = self._ledger.history(kernel)
+        return None if history.best else next(iter(history.reasons.values()), None)
+
+    def is_rejected(self, kernel: Tunable, schedule: Schedule) -> bool:
+        return point(schedule) in self._ledger.history(kernel).reasons
+
+    def measure(self, kernels: Sequence[Tunable], deadline: float) -> None:
+        """Find a first time for each kernel that has none, in order, until the deadline."""
+        waiting = collections.deque({kernel.key: kernel for kernel in kernels}.values())
+        while waiting and time.monotonic() < deadline:
+            batch, size = [], 0
+            while waiting and size < _BATCH_SOURCE * self._threads and time.monotonic() < deadline:
+                if not (proposal := self._first_guess(waiting[0])):
+                    waiting.popleft()
+                elif executable := self._trials.build(proposal):
+                    waiting.popleft()
+                    batch.append((proposal, executable))
+                    size += sum(len(code.source) for code in executable.codes)
+            if batch:
+                self._trials.run(batch, deadline)
+                waiting.extendleft(proposal.kernel for proposal, _ in reversed(batch))
+
+    def _first_guess(self, kernel: Tunable) -> Proposal | None:
+        if self._trials.can_try(kernel) and not self.best(kernel):
+            for guess in kernel.guesses[:_FIRST_GUESSES]:
+                if not self.is_rejected(kernel, guess):
+                    return Proposal(kernel, guess, "guess")
+        return None
+
+    def search(
+        self, kernels: Sequence[tuple[Tunable, int]], deadline: float, *, stop_early: bool
+    ) -> bool:
+        """Improve kernels, given with how often each runs. False once nothing is worth trying.
+
+        A later call carries on where this one stops.
+        """
+        self.measure([kernel for kernel, _ in kernels], deadline)
+        while time.monotonic() < deadline:
+            shares = self._worthwhile(kernels, stop_early)
+            if not shares:
+                return False
+            kernel, _ = max(shares, key=lambda pair: pair[1] / self._spent[pair[0].key])
+            began = time.monotonic()
+            self._advance(kernel)
+            self._spent[kernel.key] += time.monotonic() - began
+        is_unmeasured = any(self._first_guess(kernel) for kernel, _ in kernels)
+        return is_unmeasured or bool(self._worthwhile(kernels, stop_early))
+
+    def _worthwhile(
+        self, kernels: Sequence[tuple[Tunable, int]], stop_early: bool
+    ) -> list[tuple[Tunable, float]]:
+        """The kernels still to be searched, each with its share of the time that all take."""
+        seconds: dict[str, float] = collections.defaultdict(float)
+        for kernel, count in kernels:
+            if count > 0 and (best := self.best(kernel)):
+                seconds[kernel.key] += count * best.seconds
+        total = sum(seconds.values())
+
+        def has_promise(kernel: Tunable) -> bool:
+            history, share = self._ledger.history(kernel), seconds[kernel.key] / total
+            return (
+                history.best is not None
+                and history.best.seconds >= _LEAST_SECONDS
+                and share >= _LEAST_SHARE
+                and history.stalled < _PATIENCE + _MORE_PATIENCE * share
+            )
+
+        return [
+            (kernel, seconds[key] / total)
+            for key, kernel in {kernel.key: kernel for kernel, _ in kernels}.items()
+            if key in seconds and key not in self._exhausted and self._trials.can_try(kernel)
+            if not stop_early or has_promise(kernel)
+        ]
+
+    def _advance(self, kernel: Tunable) -> None:
+        """Try as many of the kernel's schedules as compile side by side."""
+        if kernel.key not in self._studies:
+            history, seeds = self._ledger.history(kernel), self._ledger.seeds(kernel)
+            self._studies[kernel.key] = Study(kernel, history, seeds)
+        endless = iter(self._studies[kernel.key].propose, None)
+        proposals = list(itertools.islice(endless, min(self._threads, _MOST_AT_ONCE)))
+        if not proposals:
+            self._exhausted.add(kernel.key)
+        if batch := [(each, built) for each in proposals if (built := self._trials.build(each))]:
+            self._trials.run(batch)
+
+    def race(self, executables: Sequence[Executable]) -> list[float]:
+        """The seconds of each whole plan, timed in turn. Infinite for one that cannot be run."""
+        return self._trials.race(executables)
