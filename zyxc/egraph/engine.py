@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
 import tempfile
@@ -12,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from zyxc.egraph.library import Handle
 from zyxc.egraph.relations import COMPUTED, answer
 from zyxc.egraph.rulefiles import Rule, RuleFile
 from zyxc.egraph.syntax import Expression, Group, located, quoted, write
@@ -23,28 +23,6 @@ _QUESTION_WIDTH = max(map(len, COMPUTED.values()))
 # One table carries every term in, with this many columns for the arguments of each sort.
 _ROW_LAYOUT = {"Tensor": 3, "i64": 4, "String": 3}
 _ENGINES_KEPT = 4
-
-_importing = threading.Lock()
-os.register_at_fork(
-    before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release
-)
-
-
-@functools.cache
-def _bindings() -> Any:
-    # egglog sizes its thread pool on import. With more than one thread its results vary from run
-    # to run, and a forked child hangs.
-    with _importing:
-        before = os.environ.get("RAYON_NUM_THREADS")
-        os.environ["RAYON_NUM_THREADS"] = "1"
-        try:
-            from egglog import bindings
-        finally:
-            if before is None:
-                del os.environ["RAYON_NUM_THREADS"]
-            else:
-                os.environ["RAYON_NUM_THREADS"] = before
-    return bindings
 
 
 class _Idle(threading.local):
@@ -60,7 +38,9 @@ _idle = _Idle()
 @contextmanager
 def empty_engine(files: tuple[RuleFile, ...], disable: frozenset[str]) -> Iterator[Engine]:
     """An engine that holds no terms yet. One that saw an error is not used again."""
-    engine = _idle.engines.pop((files, disable), None) or Engine(files, disable)
+    engine = _idle.engines.pop((files, disable), None)
+    if engine is None or not engine.handle.is_usable:
+        engine = Engine(files, disable)
     with engine.scope():
         yield engine
     _idle.engines[files, disable] = engine
@@ -72,10 +52,11 @@ class Engine:
     """Runs rulesets, and answers the questions that their queries put to Python."""
 
     def __init__(self, files: Sequence[RuleFile], disable: frozenset[str]) -> None:
-        self._error: type[Exception] = _bindings().EggSmolError
-        self._graph = _bindings().EGraph()
+        self.handle = Handle()
+        self._graph = self.handle.graph
         self._sorts: dict[Expression, Group] = {}
         self._names: dict[str, str] = {}
+        self._user_names: set[str] = set()
         self._rule_count = 0
         self._answered: set[tuple[Any, ...]] = set()
         self._folder = ""
@@ -103,7 +84,9 @@ class Engine:
                 elif entry.name not in disable:
                     self._add_rule(entry.query, entry.actions, entry.ruleset, entry.name)
                     self._add_questions(entry)
-            except self._error as error:
+                    if entry.ruleset == "user" and entry.name:
+                        self._user_names.add(entry.name)
+            except self.handle.error as error:
                 reason = str(error).strip().splitlines()[-1]
                 raise located(file.origin, entry.line, f"egglog refuses this: {reason}") from None
 
@@ -196,10 +179,11 @@ class Engine:
         """Apply a ruleset once and answer its questions. True if that changed anything."""
         try:
             report = self._execute(f"(run {ruleset} 1)")[0].report
-        except self._error as error:
+        except self.handle.error as error:
+            suspects = ", ".join(sorted(self._user_names)) or "none"
             raise ZyxcError(
-                f"a rewrite rule failed in egglog: {error}. Correct the rule, or leave it out with "
-                f"disable=; those that had fired: {', '.join(sorted(self.fired)) or 'none'}"
+                f"a rule failed in egglog: {error}. Correct it, or leave it out with disable=; "
+                f"rules loaded from files: {suspects}"
             ) from None
         for key, count in report.num_matches_per_rule.items():
             if count and key in self._names:

@@ -91,19 +91,22 @@ def _node(source: Source, nodes: Mapping[int, Node]) -> Node:
 
 
 def _distinct(rivals: list[Match], saturation: Saturation) -> list[Match]:
-    """Of a pattern's matches for the same outputs, one for each set of inputs that the graph has.
+    """Of a pattern's matches for the same outputs, those that are not a lesser version of another.
 
-    If each needs a view that the graph lacks, the first that needs the fewest.
+    A match is lesser if it needs more views that the graph lacks, assumes more factors of one, or
+    reads more memory. Those that tie differ in more than the order of their inputs.
     """
 
-    def lacking(match: Match) -> int:
-        return sum(node not in saturation.numbers for node in match.inputs)
+    def shortfall(match: Match) -> tuple[int, int, int]:
+        lacking = sum(node not in saturation.numbers for node in match.inputs)
+        return lacking, match.scalars.count(1), sum(node.size for node in match.inputs)
 
+    least = min(map(shortfall, rivals))
     kept: dict[frozenset[Node], Match] = {}
     for match in rivals:
-        if not lacking(match):
+        if shortfall(match) == least:
             kept.setdefault(frozenset(match.inputs), match)
-    return list(kept.values()) or [min(rivals, key=lacking)]
+    return list(kept.values())[: 1 if least[0] else None]
 
 
 def apply_rewrites(
