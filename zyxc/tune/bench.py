@@ -90,7 +90,7 @@ class Bench:
 
     def check(self, runner: DeviceRunner, limit: float) -> None:
         """Raise Rejected unless the kernel is right. Leaves the inputs for timing in place."""
-        for example in reversed(self._examples):
+        for example in (*self._examples[1:], self._examples[0]):
             self._check_on(example, runner, limit)
 
     def check_again(self, runner: DeviceRunner, limit: float) -> None:

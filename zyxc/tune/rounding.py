@@ -31,7 +31,8 @@ class Limits(NamedTuple):
 
     @classmethod
     def of(cls, dtype: DType) -> "Limits":
-        own, wide = ml_dtypes.finfo(dtype.numpy), np.finfo(dtype.accumulator.numpy)
+        own = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call, unused-ignore]
+        wide = np.finfo(dtype.accumulator.numpy)
         smallest = max(float(own.smallest_subnormal), float(wide.smallest_normal))
         return cls(float(own.eps), smallest, float(own.max))
 
@@ -103,7 +104,9 @@ def _radius(instruction: Instruction, value: Array, operands: list[_Ball]) -> Ar
         radius = _folded(instruction, value, operands)
     is_unknown = ~np.isfinite(radius)
     if dtype.is_float:
-        is_unknown |= (radius > 0) & (_Ball(value, radius).magnitude + radius > Limits.of(dtype)[2])
+        is_unknown |= (radius > 0) & (
+            _Ball(value, radius).magnitude + radius > Limits.of(dtype).largest
+        )
         radius = np.where(np.isfinite(value), radius, 0)
     else:
         is_unknown |= radius > 0

@@ -29,7 +29,7 @@ def main(descriptor: int, parent: int) -> None:
     while True:
         function, arguments = connection.recv()
         try:
-            reply = function(*arguments), None
+            reply: tuple[object, Exception | None] = function(*arguments), None
         except Exception as error:
             error.add_note(f"In the tuning worker:\n{traceback.format_exc()}")
             reply = None, error

@@ -1,0 +1,184 @@
+"""Records, the search and races."""
+
+import copy
+import itertools
+import math
+import time
+
+import pytest
+
+from tests.tune.kernels import COUNT, DAWDLE, DOUBLE, NEVER, Written, code_for, inputs, piece_of
+from zyxc import DType, ZyxcError, settings
+from zyxc.autotune_db import Device, Kernel, Store, Trial, Verdict
+from zyxc.backends.executable import Executable, Form, Routine
+from zyxc.graph import build
+from zyxc.tune import timing
+from zyxc.tune.ledger import History, point
+from zyxc.tune.study import Study
+from zyxc.tune.tunable import Generated
+from zyxc.tune.tuner import Tuner
+
+SLOW = DOUBLE + DAWDLE.format(100_000)
+
+
+def trial_of(kernel, schedule, seconds, fingerprint="elsewhere"):
+    subject = Kernel(kernel.key, kernel.family, kernel.sizes, "")
+    verdict = Verdict.OK if seconds else Verdict.WRONG
+    return Trial(subject, Device(fingerprint, "c", ""), schedule, "guess", verdict, "", seconds)
+
+
+def save(folder, *trials):
+    store = Store(folder)
+    store.add(trials)
+    store.close()
+
+
+def test_looking_creates_nothing_and_needs_only_the_key(device, own_settings):
+    class Opaque:
+        key = "unknown"
+
+    with Tuner(device, own_settings) as tuner:
+        assert tuner.best(Opaque()) is None and tuner.rejection(Opaque()) is None
+        tuner.measure([Written(DOUBLE)], deadline=0)
+        assert tuner.trials == 0
+    assert not own_settings.cache.exists()
+
+
+def test_records_persist_and_belong_to_one_fingerprint(tuner, device):
+    right, wrong = Written(DOUBLE + "/* kept */"), Written("/* kept */")
+    tuner.measure([right, wrong, right], NEVER)
+    assert tuner.trials == 2
+    with Tuner(device, settings.current()) as later:
+        later.measure([right, wrong], NEVER)
+        assert later.trials == 0
+        assert later.best(right) == tuner.best(right)
+        assert later.rejection(wrong) == tuner.rejection(wrong)
+    other = copy.copy(device)
+    other.fingerprint = "another chip"
+    with Tuner(other, settings.current()) as elsewhere:
+        assert elsewhere.best(right) is None and elsewhere.rejection(wrong) is None
+
+
+def test_stored_schedules_are_checked_before_use(device, own_settings):
+    kernel = Written(DOUBLE, DOUBLE, DOUBLE)
+    records = [({"body": "0); evil("}, 1e-9), ({"body": 9}, 1e-9), ({"body": 1}, 1e-3)]
+    records += [({"body": 2}, 1e-6), ({"body": 2}, None)]
+    save(own_settings.cache, *(trial_of(kernel, *each, device.fingerprint) for each in records))
+    with Tuner(device, own_settings) as tuner:
+        assert tuner.best(kernel) == ({"body": 1}, 1e-3)
+
+
+def test_the_search_finds_the_far_better_schedule_and_ends(tuner):
+    kernel = Written(SLOW, "/* quick, but wrong */", DOUBLE, SLOW + SLOW)
+    assert not tuner.search([(kernel, 1)], NEVER, stop_early=False)
+    assert tuner.best(kernel).schedule == {"body": 2}
+    assert tuner.is_rejected(kernel, {"body": 1}) and tuner.rejection(kernel) is None
+    assert tuner.trials == 4
+
+
+def test_stopping_early_leaves_out_small_shares_and_stalled_kernels(device, own_settings):
+    small, stalled = Written(DOUBLE, SLOW), Written(*[DOUBLE] * 40)
+    records = [trial_of(stalled, {"body": at}, 1 + at, device.fingerprint) for at in range(30)]
+    save(own_settings.cache, trial_of(small, {"body": 0}, 1e-3, device.fingerprint), *records)
+    with Tuner(device, own_settings) as tuner:
+        assert not tuner.search([(small, 1), (stalled, 1)], NEVER, stop_early=True)
+        assert tuner.trials == 0
+        assert tuner.search([(small, 1000), (stalled, 1)], 0, stop_early=True)
+        assert tuner.search([(small, 1), (stalled, 1)], 0, stop_early=False)
+
+
+def test_the_nearest_relative_seeds_the_search(device, own_settings):
+    kernel = Written(SLOW, DOUBLE, DOUBLE, DOUBLE)
+    near, far = (Written(DOUBLE, sizes=(size,)) for size in (2 * COUNT, 1))
+    save(own_settings.cache, trial_of(far, {"body": 1}, 1), trial_of(near, {"body": 70}, 1))
+    with Tuner(device, own_settings) as tuner:
+        tuner.search([(kernel, 1)], NEVER, stop_early=False)
+    store = Store(own_settings.cache)
+    tried = [(t.origin, t.schedule["body"]) for t in store.trials(kernel.key, device.fingerprint)]
+    store.close()
+    tried = [each for each in tried if each[0] != "retiming"]
+    assert tried == [("guess", 0), ("seed", 3), ("seed", 1), ("sweep", 2)]
+
+
+def test_a_contraction_is_searched_in_slices(tuner, device):
+    a, b = inputs((13, 70), (70, 21))
+    kernel = Generated(piece_of([a, b], [build.contract(a, "mk", b, "kn", "mn")]), device)
+    while tuner.trials < 8:
+        assert tuner.search([(kernel, 1)], time.monotonic() + 0.2, stop_early=False)
+    with Tuner(device, settings.current()) as later:
+        assert later.best(kernel) == tuner.best(kernel)
+    store = Store(settings.current().cache)
+    assert {t.verdict for t in store.trials(kernel.key, device.fingerprint)} == {Verdict.OK}
+    store.close()
+
+
+class Bowl(Written):
+    """A space too large to list, whose times are a formula. Odd values of `a` are not legal."""
+
+    def __init__(self):
+        super().__init__()
+        self.space = dict.fromkeys("abcd", tuple(range(8)))
+        self.guesses = [dict.fromkeys("abcd", 0)]
+
+    def settled(self, schedule):
+        return None if schedule["a"] % 2 else dict(schedule)
+
+    def estimate(self, schedule):
+        return 100 if schedule["b"] == 7 else 1
+
+
+def test_a_study_descends_without_repeats_illegal_or_hopeless_points():
+    kernel, history, proposals = Bowl(), History(), []
+    study = Study(kernel, history, [])
+    for proposal in itertools.islice(iter(study.propose, None), 60):
+        proposals.append(proposal)
+        seconds = 1 + sum((value - 4) ** 2 for value in proposal.schedule.values())
+        history.note(proposal.schedule, trial_of(kernel, proposal.schedule, seconds))
+    assert len({point(each.schedule) for each in proposals}) == 60
+    assert all(each.schedule["a"] % 2 == 0 and each.schedule["b"] != 7 for each in proposals)
+    assert {"guess", "neighbour", "optuna"} <= {each.origin for each in proposals}
+    assert history.best.seconds <= 2
+
+
+def test_a_failing_generator_rejects_one_schedule_but_a_zyxc_error_is_raised(tuner):
+    class Failing(Written):
+        def routine(self, schedule):
+            if schedule["body"] == 0:
+                raise self.error
+            return super().routine(schedule)
+
+    kernel = Failing("/* fails */", DOUBLE, guesses=2)
+    kernel.error = ZyxcError("the callback failed")
+    with pytest.raises(ZyxcError, match="the callback failed"):
+        tuner.measure([kernel], NEVER)
+    kernel.error = AssertionError()
+    tuner.measure([kernel], NEVER)
+    assert tuner.is_rejected(kernel, {"body": 0}) and tuner.best(kernel).schedule == {"body": 1}
+
+
+def drifting(*seconds):
+    """Clocks on a machine that is a third faster after thirty readings."""
+    readings = itertools.count()
+    return [lambda repeats, own=own: own * 0.987 ** min(next(readings), 40) for own in seconds]
+
+
+def test_drift_does_not_decide_a_duel_or_a_race():
+    assert timing.duel(*drifting(1.05e-4, 1e-4)).ratio > 1
+    assert timing.duel(*drifting(0.9e-4, 1e-4)).ratio == pytest.approx(0.9, abs=0.02)
+    first, second = timing.race(drifting(1e-4, 1.05e-4))
+    assert second / first == pytest.approx(1.05, abs=0.02)
+
+
+def test_a_far_slower_challenger_gets_one_sample():
+    assert len(timing.duel(*drifting(1e-3, 1e-4)).challenger) == 1
+
+
+def test_a_race_orders_plans_and_survives_a_crash(tuner):
+    forms = [Form((COUNT,), DType.F32)]
+    plans = [
+        Executable.of_routine(Routine((code_for(body),)), forms, forms)
+        for body in (SLOW, "abort();", DOUBLE)
+    ]
+    slow, crashed, quick = tuner.race(plans)
+    assert 0 < quick < slow < crashed == math.inf
+    assert tuner.race([]) == []
