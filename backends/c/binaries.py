@@ -120,9 +120,10 @@ def _symbol_of(code: Code) -> str:
 
 def _symbol(library: Path | None, name: str) -> int:
     ffi, loader = native()
+    last_error = loader.dlerror  # Looking it up afterwards would clear the error.
     handle = loader.dlopen(bytes(library or Path()), ffi.RTLD_NOW | ffi.RTLD_LOCAL)
     address = handle and loader.dlsym(handle, name.encode())
     if not address:
-        reason = ffi.string(loader.dlerror()).decode(errors="replace")
+        reason = ffi.string(last_error()).decode(errors="replace")
         raise BackendError(f"cannot load the function {name}: {reason}")
     return int(ffi.cast("uintptr_t", address))
