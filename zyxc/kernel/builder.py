@@ -91,7 +91,12 @@ class Builder:
         for holds, statements in ((True, choice.then), (False, choice.otherwise)):
             with self._scope(statements, may_not_run=True):
                 yield holds
-        self.emit(choice)
+        if choice.then or choice.otherwise:
+            self.emit(choice)
+
+    def when(self, *conditions: Index) -> Iterator[None]:
+        """Yields inside a branch that is taken where no condition is negative, if it can be."""
+        return (None for holds in self.branches(conditions) if holds)
 
     def is_visible(self, value: Value) -> bool:
         depth = self._depths[value]

@@ -27,6 +27,7 @@ _DEPTHS = (64, 128, 256, 384, 512, 768, 1024, 2048)
 _WIDTHS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
 _HEIGHTS = (64, 128, 256, 512, 1024)
 _FMA_LATENCY = 4
+_BYTES_PER_SHARED_CYCLE = 16
 
 
 class Contraction(Template):
@@ -94,7 +95,7 @@ class Contraction(Template):
             schedule[name] = min(
                 schedule[name], next((c for c in choices if c >= extent), choices[-1])
             )
-        if not Tiling.of(roles, schedule, self.lanes).is_summed_in_memory:
+        if not self._tiling(schedule).is_summed_in_memory:
             schedule["height"] = _HEIGHTS[0]
         return schedule
 
@@ -172,7 +173,7 @@ class Contraction(Template):
 
     def seconds(self, schedule: Schedule) -> float:
         roles, lanes = self._roles[schedule["column"]], self.lanes
-        tiling = Tiling.of(roles, schedule, lanes)
+        tiling = self._tiling(schedule)
         height, depth = volume(roles.rows), volume(roles.depth)
         across = ceil_div(roles.column.extent, lanes)
         stage, pack, finish = self._vector_cycles[schedule["column"]]
@@ -189,17 +190,29 @@ class Contraction(Template):
             cycles += tiling.columns.number * height * depth / filled * (stage + 1)
         else:
             cycles *= self._conflicts(roles, tiling, widest_stride(roles.left, roles.depth[-1]))
-        cycles += height * across * (finish + 1.5 * (tiling.depth_blocks + 2 * tiling.depth_parts))
+        cycles += (
+            height * across * (finish + 1.5 * (tiling.depth_block.extent + 2 * tiling.depth_parts))
+        )
         cycles += tiling.columns.number * height * depth / lanes / 2
 
         threads = schedule["threads"]
-        fullest = ceil_div(tiling.tasks, threads) * tiling.rows.size * tiling.columns.size
-        fullest *= ceil_div(tiling.depth_blocks, tiling.depth_parts)
-        padded = ceil_div(height, schedule["rows"]) * schedule["rows"] * across * lanes
-        busy = min(1, volume(roles.outer) * padded * tiling.depth_blocks / (threads * fullest))
-        busy = max(busy, 1 / threads)
-        seconds = self.target.seconds(cycles * volume(roles.outer), self._traffic, threads, busy)
-        return seconds + (tiling.depth_parts > 1) * self.target.seconds(0, 0, threads)
+        if threads > 1 and tiling.depth_parts == 1 and volume(roles.outer) < threads:
+            # Each thread reads all of one operand. Rows are also how other kernels divide their
+            # work, so dividing columns sends the result from one core's cache to another's.
+            by_rows = schedule["divide"] == BY_ROWS
+            shared = roles.column.extent * depth if by_rows else height * depth
+            shared += 0 if by_rows else height * roles.column.extent // 2
+            cycles += (threads - 1) * shared * roles.fold.dtype.itemsize / _BYTES_PER_SHARED_CYCLE
+        seconds = self.target.seconds(
+            cycles * volume(roles.outer), self._traffic, threads, tiling.busy
+        )
+        if tiling.depth_parts > 1:
+            parts = volume(self.computation.kept) * tiling.depth_parts * roles.fold.dtype.itemsize
+            seconds += self.target.seconds(0, 3 * parts, threads)
+        return seconds
+
+    def _tiling(self, schedule: Schedule) -> Tiling:
+        return Tiling(self._roles[schedule["column"]], schedule, self.target, self.lanes)
 
     def _conflicts(self, roles: Roles, tiling: Tiling, stride: float) -> float:
         """The slowdown from walking the depth in place, `stride` elements a step."""
@@ -207,16 +220,13 @@ class Contraction(Template):
         if step <= 64:
             return 1.0
         # Lines a power of two apart crowd into a few sets of the cache.
-        spread = max(64, int(step) & -int(step)) * min(
-            tiling.block_depth(roles), roles.depth[-1].extent
-        )
+        spread = max(64, int(step) & -int(step)) * min(tiling.block_depth, roles.depth[-1].extent)
         if spread <= self.target.level1_bytes:
             return 1.01
         return 1.1 if spread <= self.target.level2_bytes // 2 else 1.5
 
     def build(self, schedule: Schedule, built: Built) -> None:
-        roles = self._roles[schedule["column"]]
-        Product(self.computation, self.target, roles, schedule, built).emit()
+        Product(self.computation, self._tiling(schedule), built).emit()
 
 
 def roles_of(computation: Computation) -> list[Roles]:

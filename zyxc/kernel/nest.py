@@ -57,6 +57,17 @@ class Span(NamedTuple):
     def whole(cls, extent: int) -> Span:
         return cls(ZERO, fixed(extent), extent)
 
+    def blocks(self, builder: Builder, name: str, size: int) -> Iterator[Span]:
+        """This span in smaller ones of `size`, all from one loop."""
+        if size >= self.length.high:
+            yield self
+            return
+        with builder.loop(name, (self.length + (size - 1)) // size) as block:
+            length = self.length - block * size
+            is_even = self.length.low == self.length.high and self.length.low % size == 0
+            length = fixed(size) if is_even else length.clamped(1, size)
+            yield Span(self.start + block * size, length, self.extent)
+
     def strips(self, builder: Builder, name: str, step: int) -> Iterator[tuple[Index, int]]:
         """The offset and size of each strip of `step`, and of the shorter one that may remain."""
         whole = self.length // step
@@ -64,9 +75,8 @@ class Span(NamedTuple):
             with builder.loop(name, whole) as strip:
                 yield strip * step, step
         if rest := self.extent % step:
-            for remains in builder.branches([self.length % step - 1]):
-                if remains:
-                    yield whole * step, rest
+            for _ in builder.when(self.length % step - 1):
+                yield whole * step, rest
 
 
 def vectors(site: Site, axes: Sequence[Variable], start: Index, count: int) -> list[Site]:
@@ -84,9 +94,8 @@ def sweep(site: Site, axis: Variable, unroll: int, share: Share = WHOLE) -> Iter
         with builder.loop(axis.name, stop, start=start) as strip:
             yield vectors(site, [axis], strip * step, step)
     if rest:
-        for is_last in builder.branches([share.part - (share.parts - 1)]):
-            if is_last:
-                yield vectors(site, [axis], fixed(whole * step), rest)
+        for _ in builder.when(share.part - (share.parts - 1)):
+            yield vectors(site, [axis], fixed(whole * step), rest)
 
 
 def nest(site: Site, axes: Sequence[Variable], share: Share = WHOLE) -> Iterator[Site]:

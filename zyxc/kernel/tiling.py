@@ -7,9 +7,10 @@ import math
 from dataclasses import dataclass
 
 from zyxc.kernel.computation import Computation, Element, Expression, Fold, walk
-from zyxc.kernel.index import Variable, ceil_div, volume
-from zyxc.kernel.nest import Blocks
-from zyxc.kernel.target import balance, stride_along
+from zyxc.kernel.index import Variable, ceil_div, fixed, volume
+from zyxc.kernel.nest import Blocks, Share, Span
+from zyxc.kernel.site import Site
+from zyxc.kernel.target import Target, balance, stride_along
 from zyxc.kernel.template import Schedule
 
 # Values of the parameter `divide`: what threads share out when there are too few whole products.
@@ -74,47 +75,63 @@ class Roles:
         )
 
 
-@dataclass(frozen=True)
 class Tiling:
     """Tasks of a block of rows by a block of columns, each summed one block of depth at a time."""
 
-    rows: Blocks
-    columns: Blocks
-    cut: int  # the depth axis that `steps` divides; a block has the later ones whole
-    steps: Blocks
-    depth_blocks: int
-    depth_parts: int  # threads that each take some of the depth blocks
-    tasks: int
-
-    @classmethod
-    def of(cls, roles: Roles, schedule: Schedule, lanes: int) -> Tiling:
+    def __init__(self, roles: Roles, schedule: Schedule, target: Target, lanes: int) -> None:
+        self.roles, self.schedule, self.target, self.lanes = roles, schedule, target, lanes
+        self.height, self.width = schedule["rows"], schedule["vectors"] * lanes  # of a tile
         threads, divide, batch = schedule["threads"], schedule["divide"], volume(roles.outer)
+
+        # `steps` divides the depth axis numbered `cut`; a block has the later ones whole.
         depth, cut = roles.depth, 0
         while cut + 1 < len(depth) and volume(depth[cut + 1 :]) > schedule["depth"]:
             cut += 1
         count = min(depth[cut].extent, ceil_div(volume(depth[cut:]), schedule["depth"]))
         parts = threads if divide == BY_DEPTH else 1
         count = ceil_div(count, parts) * parts if cut == 0 else count
-        steps = Blocks.even(depth[cut].extent, count, lanes if cut + 1 == len(depth) else 1)
-        depth_blocks = volume(depth[:cut]) * steps.number
-        parts = min(parts, depth_blocks)
+        self.cut = cut
+        self.steps = Blocks.even(depth[cut].extent, count, lanes if cut + 1 == len(depth) else 1)
+        self.block_depth = self.steps.size * volume(depth[cut + 1 :])
+        self.depth_block = Variable("k", volume(depth[:cut]) * self.steps.number)
+        # The threads that each take some of the blocks of depth.
+        self.depth_parts = min(parts, self.depth_block.extent)
+        self.is_summed_in_memory = self.depth_block.extent > self.depth_parts
 
+        # Sums wait in memory between blocks of depth, so only then does the height need a bound.
         height, width = volume(roles.rows), roles.column.extent
-        tile_width = schedule["vectors"] * lanes
-        # Sums wait in memory between depth blocks, so only then does the height need a bound.
-        row_count = ceil_div(height, schedule["height"]) if depth_blocks > parts else 1
-        counts = [row_count, ceil_div(width, max(schedule["width"], tile_width))]
-        if divide != BY_DEPTH:
-            while balance(batch * math.prod(counts), threads) < 0.94:
-                counts[divide] += 1
-        rows = Blocks.even(height, counts[BY_ROWS], schedule["rows"])
-        columns = Blocks.even(width, counts[BY_COLUMNS], tile_width)
-        tasks = parts * batch * rows.number * columns.number
-        return cls(rows, columns, cut, steps, depth_blocks, parts, tasks)
+        row_count = ceil_div(height, schedule["height"]) if self.is_summed_in_memory else 1
+        counts = [row_count, ceil_div(width, max(schedule["width"], self.width))]
+        while divide != BY_DEPTH and balance(batch * math.prod(counts), threads) < 0.97:
+            counts[divide] += 1
+        self.rows = Blocks.even(height, counts[BY_ROWS], self.height)
+        self.columns = Blocks.even(width, counts[BY_COLUMNS], self.width)
+        self.row_block = Variable("m", self.rows.number)
+        self.column_block = Variable("n", self.columns.number)
+        self.tasks = self.depth_parts * batch * self.rows.number * self.columns.number
+
+    def rows_at(self, site: Site) -> Span:
+        return self.rows.span(site.axes[self.row_block])
+
+    def columns_at(self, site: Site) -> Span:
+        return self.columns.span(site.axes[self.column_block])
 
     @property
-    def is_summed_in_memory(self) -> bool:
-        return self.depth_blocks > self.depth_parts
-
-    def block_depth(self, roles: Roles) -> int:
-        return self.steps.size * volume(roles.depth[self.cut + 1 :])
+    def busy(self) -> float:
+        """The share of the threads' time that the tasks fill."""
+        threads, blocks = self.schedule["threads"], self.depth_block.extent
+        rows, columns = (
+            [min(cut.size, cut.extent - start) for start in range(0, cut.extent, cut.size)]
+            for cut in (self.rows, self.columns)
+        )
+        if self.schedule["divide"] == BY_COLUMNS:
+            rows, columns = columns, rows
+        if self.depth_parts > 1:
+            steps = self.steps.extent * volume(self.roles.depth[: self.cut])
+            return steps / (threads * ceil_div(blocks, self.depth_parts) * self.steps.size)
+        if self.tasks > 64 * threads:
+            return 1.0
+        sizes = [one * other for one in rows for other in columns] * volume(self.roles.outer)
+        shares = (Share(fixed(part), threads).of(len(sizes)) for part in range(threads))
+        fullest = max(sum(sizes[start.offset : stop.offset]) for start, stop in shares)
+        return sum(sizes) / (threads * fullest)
