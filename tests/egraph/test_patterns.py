@@ -216,6 +216,27 @@ def test_a_backward_graph():
     assert list(match.outputs) == explored.outputs and match.inputs[1] is explored.inputs[1]
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_gradient_of_attention_inside_a_layer(causal):
+    def backward(q, k, v, g, scale):
+        with zyxc.Tape() as tape:
+            y = q.scaled_dot_product_attention(k, v, is_causal=True, scale=scale)
+            return tape.gradient((y * g).sum(), [q, k, v])
+
+    def step(w, *projected):
+        with zyxc.Tape() as tape:
+            q, k, v = (x.reshape(2, 5, 3, 4).transpose(1, 2) for x in projected)
+            heads = q.scaled_dot_product_attention(k, v, is_causal=causal)
+            y = heads.transpose(1, 2).reshape(2, 5, 12).linear(w)
+            return tape.gradient((y * y).sum(), list(projected))
+
+    found = pattern(backward, *[HEADS] * 4, 0.3)
+    operands = operand(12, 12), *[operand(2, 5, 12)] * 3
+    explored = Explored(on_tensors(step), *operands, patterns=[found])
+    assert [match.scalars for match in explored.found.matches] == [(0.5,)] * causal
+    assert explored.found.report.matching_stopped == "saturated"
+
+
 def test_a_pattern_may_be_a_gradient_with_indices():
     def step(logits, labels):
         with zyxc.Tape() as tape:

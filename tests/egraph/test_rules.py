@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from zyxc.errors import DTypeError
 from zyxc.graph import build
 from zyxc.graph.build import cast, concat, expand, narrow, pad, permute, reshape, where
 from zyxc.graph.dtypes import DType
-from zyxc.graph.node import constant
+from zyxc.graph.node import Node, constant
 from zyxc.graph.ops import BINARY, UNARY, Op
 
 F, INT, BOOL = operand(12, 10), operand(12, 10, dtype=DType.I32), operand(12, 10, dtype=DType.Bool)
@@ -187,11 +188,16 @@ CASES = {
     "match-constant-and-view": Case(lambda x: 2 / flat(x)),
 }
 # Nothing that is traced or built in makes a broadcast that changes no size.
-CASES["identity-expand"] = Case(lambda x: type(x)(Op.EXPAND, (x,), x.shape, x.dtype), ops=[])
+CASES["identity-expand"] = Case(lambda x: Node(Op.EXPAND, (x,), x.shape, x.dtype), ops=[])
 
 
 def test_every_rule_has_a_case():
     assert set(CASES) == {name for name in rule_names() if not name.startswith("fuse-")}
+
+
+def test_every_rule_is_documented():
+    manual = (Path(__file__).parents[2] / "docs" / "rewrites.md").read_text(encoding="utf-8")
+    assert {name for name in rule_names() if f"`{name}`" not in manual} == set()
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -11,6 +11,7 @@ from zyxc.egraph.placement import Site, place
 from zyxc.egraph.registry import in_force
 from zyxc.egraph.saturation import Report, Saturation
 from zyxc.egraph.sketch import sketch_of
+from zyxc.egraph.summing import MERGE_SUMS, merged_sums
 from zyxc.graph.node import Node, ancestors
 from zyxc.graph.ops import ELEMENTWISE, VIEWS, Op
 from zyxc.graph.program import Instruction
@@ -70,6 +71,8 @@ def explore(
         saturation = Saturation(engine, nodes, steady)
         if MERGE_MATMULS not in disable:
             saturation.propose(MERGE_MATMULS, list(merged_products(nodes)))
+        if MERGE_SUMS not in disable:
+            saturation.propose(MERGE_SUMS, list(merged_sums(nodes)))
         saturation.saturate()
         if rewrites:
             apply_rewrites(saturation, rewrites, left_sides)

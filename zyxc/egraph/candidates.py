@@ -135,7 +135,9 @@ class _Overlay:
             for form in self._sketch.forms[part]:
                 yield from self._visit_form(form, number, found)
         distinct = list(dict.fromkeys(found))
-        self._graph.truncated |= len(distinct) > _MOST_BINDINGS
+        if len(distinct) > _MOST_BINDINGS:
+            distinct.sort(key=_views_lacking)
+            self._graph.truncated |= not _views_lacking(distinct[_MOST_BINDINGS])
         self._known[pair] = distinct[:_MOST_BINDINGS]
 
     def _visit_form(self, form: Instruction, number: int, found: list[Binding]) -> Iterator[_Pair]:
@@ -195,6 +197,10 @@ class _Overlay:
             return self._nothing
         argument, inverse = self._sketch.origins[part]
         return self._with(argument, guess(inverse, bits, self._sketch.forms[part][0].dtype))
+
+
+def _views_lacking(binding: Binding) -> int:
+    return sum(len(bound.views) for bound in binding if isinstance(bound, Source))
 
 
 def _same_op(form: Instruction, other: Instruction) -> bool:

@@ -12,6 +12,7 @@ _OPERATION = 64
 _SLOW = {Op.DIV: 4, Op.REM: 4, Op.SQRT: 4} | dict.fromkeys(TRANSCENDENTAL, 12)
 _PASSES = 6
 _HORIZON = 64
+_HORIZON_PER_PART = 12
 _MOST_OTHER_FORMS = 3
 
 
@@ -32,6 +33,9 @@ class Choice:
             for number, (first, *_) in forms.items():
                 if first.op is not Op.INPUT and self._steady.issuperset(first.operands):
                     self._steady.add(number)
+        # A form over a long concatenation replaces as many terms, and must see them all.
+        widest = max((len(form.operands) for each in forms.values() for form in each), default=0)
+        self._horizon = _HORIZON + _HORIZON_PER_PART * widest
         self.preferred = {number: options[0] for number, options in forms.items()}
         self._users: Counter[int] = Counter()
         self._count(roots, +1)
@@ -67,7 +71,9 @@ class Choice:
             if self._users[number] == max(change, 0):
                 waiting += self.preferred[number].operands
 
-    def _work(self, number: int, form: Instruction, change: int, changes: dict[int, int]) -> float:
+    def _work(
+        self, number: int, form: Instruction, change: int, changes: dict[int, int]
+    ) -> float:
         """The work that `_count` would start or end for `form`, with the counts noted in `changes`.
 
         Beyond a horizon, work to start counts as infinite and work to end as nothing. That errs
@@ -76,7 +82,7 @@ class Choice:
         work = self._cost(number, form)
         waiting = list(form.operands)
         for step, operand in enumerate(waiting):
-            if step == _HORIZON:
+            if step == self._horizon:
                 return math.inf if change > 0 else work
             changes[operand] = changes.get(operand, 0) + change
             if self._users[operand] + changes[operand] == max(change, 0):

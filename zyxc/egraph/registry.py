@@ -1,13 +1,16 @@
 """The rules in force: the built-in ones, and those that this process has added."""
 
+import functools
 import hashlib
 import threading
+from pathlib import Path
 
 from zyxc.egraph import rulefiles
 from zyxc.egraph.engine import empty_engine
 from zyxc.egraph.merging import MERGE_MATMULS
 from zyxc.egraph.patterns import Rewrite
 from zyxc.egraph.rulefiles import NAME, RuleFile
+from zyxc.egraph.summing import MERGE_SUMS
 
 # Replaced whole, so that readers need no lock.
 _added: tuple[RuleFile | Rewrite, ...] = ()
@@ -53,14 +56,22 @@ def rule_names() -> frozenset[str]:
     """Every name of a rule that `disable=` accepts."""
     files, rewrites = in_force()
     names = [file.names for file in files] + [rewrite.names for rewrite in rewrites]
-    return frozenset([MERGE_MATMULS]).union(*names)
+    return frozenset([MERGE_MATMULS, MERGE_SUMS]).union(*names)
 
 
 def rules_digest() -> str:
     """A name for the rules in force that is the same in every process."""
     files, rewrites = in_force()
-    parts = [file.digest for file in files]
+    parts = [_python_rules_digest(), *(file.digest for file in files)]
     for rewrite in rewrites:
         left, right = rewrite.pattern, rewrite.counterpart
         parts += [left.name, repr(left.example), left.program.digest, right.program.digest]
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()
+
+
+@functools.cache
+def _python_rules_digest() -> str:
+    """Some guards, and one rule, are written in Python."""
+    here = Path(__file__).parent
+    sources = sorted([*here.glob("merging.py"), *here.glob("relations/*.py")])
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

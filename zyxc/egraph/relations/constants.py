@@ -7,10 +7,7 @@ import numpy as np
 
 from zyxc.egraph.relations.shapes import binary_dtype, unary_dtype
 from zyxc.egraph.relations.table import relation
-from zyxc.egraph.terms import (
-    constant_text,
-    parse_constant,
-)
+from zyxc.egraph.terms import constant_text, parse_constant
 from zyxc.graph.dtypes import Array, DType, from_bits, to_bits
 from zyxc.graph.interpreter import evaluate
 from zyxc.graph.node import Shape

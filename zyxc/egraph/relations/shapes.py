@@ -1,10 +1,7 @@
 """The shapes and dtypes of terms."""
 
 from zyxc.egraph.relations.table import relation
-from zyxc.egraph.terms import (
-    constant_text,
-    parse_constant,
-)
+from zyxc.egraph.terms import constant_text, parse_constant
 from zyxc.graph import build
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node, Shape

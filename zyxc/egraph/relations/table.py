@@ -5,12 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from zyxc.egraph.terms import (
-    Field,
-    list_text,
-    parse_list,
-    parse_op,
-)
+from zyxc.egraph.terms import Field, list_text, parse_list, parse_op
 from zyxc.errors import ZyxcError
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Shape

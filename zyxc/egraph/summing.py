@@ -1,0 +1,82 @@
+"""Many like terms of a sum as one operation, such as a weight's gradient over unrolled steps.
+
+This rule takes any number of terms at once, which an egglog query cannot.
+"""
+
+import functools
+import operator
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+
+from zyxc.graph import build
+from zyxc.graph.node import Node
+from zyxc.graph.ops import Op
+
+MERGE_SUMS = "merge-sums"
+_FEWEST_TERMS = 4
+
+
+def merged_sums(nodes: Sequence[Node]) -> Iterator[tuple[Node, Node]]:
+    """Each long sum that has like terms, with the shorter one that equals it."""
+    uses = Counter(source for node in nodes for source in node.inputs)
+    sums = [node for node in nodes if node.op is Op.ADD and not node.dtype.is_half]
+    partial = {x for node in sums for x in node.inputs if x.op is Op.ADD and uses[x] == 1}
+    for total in (node for node in sums if node not in partial):
+        families: dict[Hashable, list[Node]] = {}
+        waiting = list(total.inputs)
+        while waiting:
+            term = waiting.pop()
+            if term in partial:
+                waiting += term.inputs
+            else:
+                families.setdefault(_family(term, uses) or object(), []).append(term)
+        merged = [_merged(terms[::-1]) for terms in families.values()]
+        if sum(map(len, merged)) < sum(map(len, families.values())):
+            yield (
+                total,
+                functools.reduce(operator.add, (term for terms in merged for term in terms)),
+            )
+
+
+def _family(term: Node, uses: Counter[Node]) -> Hashable | None:
+    """What terms must have in common to merge. One that is needed elsewhere merges with none."""
+    if uses[term] > 1:
+        return None
+    if term.op in (Op.RESHAPE, Op.PERMUTE):
+        inner = _family(term.inputs[0], uses)
+        return inner and (term.op, term.attr, term.shape, inner)
+    if term.op is Op.CONTRACT or (term.op is Op.REDUCE and term.attr.combine is Op.ADD):
+        return term.op, term.attr, *(source.shape for source in term.inputs)
+    if term.op is Op.PAD and (term.attr.step, term.attr.fill) == (1, 0):
+        return term.op, term.attr.axis, term.shape
+    return None
+
+
+def _merged(terms: list[Node]) -> list[Node]:
+    first = terms[0]
+    if len(terms) < _FEWEST_TERMS:
+        return terms
+    if first.op in (Op.RESHAPE, Op.PERMUTE):
+        return [first.over((inner,)) for inner in _merged([term.inputs[0] for term in terms])]
+    if first.op is Op.PAD:
+        return _side_by_side(terms)
+    stacks = [
+        build.concat([build.reshape(term.inputs[at], (1, *source.shape)) for term in terms], 0)
+        for at, source in enumerate(first.inputs)
+    ]
+    if first.op is Op.REDUCE:
+        return [build.reduce(stacks[0], Op.ADD, [0, *(axis + 1 for axis in first.attr.axes)])]
+    left, right = (["term", *labels] for labels in first.attr)
+    return [build.contract(stacks[0], left, stacks[1], right, range(len(first.shape)))]
+
+
+def _side_by_side(pads: list[Node]) -> list[Node]:
+    """Padded parts that do not overlap are a concatenation, plus the zero that each was added to."""
+    first, axis = pads[0], pads[0].attr.axis
+    parts, end = [], 0
+    for pad in sorted(pads, key=lambda pad: pad.attr.before):
+        if pad.attr.before < end:
+            return pads
+        parts.append(build.pad(pad.inputs[0], axis, pad.attr.before - end, 0))
+        end = pad.attr.before + pad.inputs[0].shape[axis]
+    return [build.pad(build.concat(parts, axis) + 0, axis, 0, first.shape[axis] - end)]
