@@ -70,6 +70,7 @@ class Step(NamedTuple):
 
     action: Code | Call | Failure
     buffers: tuple[int, ...]
+    offsets: tuple[int, ...] = ()  # bytes into each of the first buffers
 
     @property
     def touched(self) -> list[int]:
@@ -126,8 +127,12 @@ class Executable:
 
         def steps(given: Sequence[Step]) -> list[Any]:
             return [
-                [type(action).__name__, numbers[action] if isinstance(action, Code) else action, at]
-                for action, at in given
+                [
+                    type(action).__name__,
+                    numbers[action] if isinstance(action, Code) else action,
+                    *at,
+                ]
+                for action, *at in given
             ]
 
         return {
@@ -151,7 +156,7 @@ class Executable:
             return Call(fields[0], tuple(fields[1])) if kind == "Call" else Failure(*fields)
 
         def steps(given: list[Any]) -> tuple[Step, ...]:
-            return tuple(Step(action(kind, fields), tuple(at)) for kind, fields, at in given)
+            return tuple(Step(action(kind, fields), *map(tuple, at)) for kind, fields, *at in given)
 
         return cls(
             tuple(

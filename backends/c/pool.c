@@ -29,12 +29,12 @@ typedef struct {
   int64_t threads;
   int64_t is_collective; /* all threads must run at once, so no share may be taken over */
   int64_t buffer_count;
-  const int64_t *buffers;
+  const struct { int64_t number, offset; } *buffers;
 } step;
 
 typedef struct {
   const step *steps;
-  void **addresses;
+  char **addresses;
   char *scratch;
   int64_t scratch_stride;
 } program;
@@ -62,7 +62,8 @@ static double now(void) {
 
 static void run_share(const program *program, const step *step, int thread) {
   void *args[step->buffer_count + 1];
-  for (int64_t at = 0; at < step->buffer_count; at++) args[at] = program->addresses[step->buffers[at]];
+  for (int64_t at = 0; at < step->buffer_count; at++)
+    args[at] = program->addresses[step->buffers[at].number] + step->buffers[at].offset;
   args[step->buffer_count] = program->scratch + thread * program->scratch_stride;
   step->kernel(args, thread, step->threads);
 }
@@ -155,7 +156,7 @@ int64_t zx_run(const program *program, int64_t start, int64_t stop) {
   for (; start < stop; start++) {
     const step *step = &program->steps[start];
     if (!step->kernel) {
-      if (*(const char *)program->addresses[step->buffers[0]]) break;
+      if (*program->addresses[step->buffers[0].number]) break;
     } else if (step->threads == 1) {
       run_share(program, step, 0);
     } else {

@@ -75,7 +75,10 @@ class CRunner:
             for slot in setup.slots:
                 self._setups_of.setdefault(slot, []).append(number)
 
-        self._buffer_lists = [np.array(step.buffers, np.int64) for step in self._steps]
+        self._buffer_lists = [
+            np.array(list(itertools.zip_longest(step.buffers, step.offsets, fillvalue=0)), np.int64)
+            for step in self._steps
+        ]
         addresses = dict(zip(codes, binaries.addresses(codes), strict=True))
         rows = [
             [*_call_of(step, addresses), len(buffers), buffers.ctypes.data]
@@ -139,7 +142,7 @@ class CRunner:
         for start, stop, call in segments:
             reached = self._run(self._program, start, stop)
             if reached < stop:
-                failure, buffers = self._steps[reached]
+                failure, buffers, _ = self._steps[reached]
                 assert isinstance(failure, Failure)
                 fail(failure, map(self._array, buffers[1:]))
             if call:

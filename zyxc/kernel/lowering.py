@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import hashlib
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node
@@ -41,6 +43,33 @@ class Piece:
         return hashlib.sha256(f"{self.program}\n{self.layouts}".encode()).hexdigest()
 
 
+def without_offsets(piece: Piece) -> tuple[Piece, list[int]]:
+    """The piece with its inputs sliced from zero, and the bytes to skip in each to make up for it.
+
+    So the steps of an unrolled loop, which read ever later slices, all share one kernel.
+    """
+    steps, offsets = list(piece.program.instructions), [0] * piece.program.input_count
+    for slot, (at, stride) in _only_slices(piece).items():
+        offsets[slot] = steps[at].attr.start * stride * steps[at].dtype.itemsize
+        steps[at] = steps[at]._replace(attr=steps[at].attr._replace(start=0))
+    return replace(piece, program=replace(piece.program, instructions=tuple(steps))), offsets
+
+
+def _only_slices(piece: Piece) -> dict[int, tuple[int, int]]:
+    """For inputs that only one forward slice reads: that instruction, and its axis's stride."""
+    steps, count = piece.program.instructions, piece.program.input_count
+    uses = collections.Counter(slot for step in steps for slot in step.operands if slot < count)
+    found = {}
+    for at, step in enumerate(steps):
+        if step.op is Op.SLICE and step.attr.step > 0 and uses[slot := step.operands[0]] == 1:
+            layout, shape = piece.layouts[slot], steps[slot].shape
+            found[slot] = (
+                at,
+                math.prod(shape[a] for a in layout[layout.index(step.attr.axis) + 1 :]),
+            )
+    return found
+
+
 @dataclass(frozen=True)
 class Lowered:
     arguments: tuple[Buffer, ...]
@@ -61,8 +90,15 @@ class Lowered:
 def lower(piece: Piece) -> Lowered:
     nodes = piece.program.nodes()
     inputs, outputs = nodes[: piece.program.input_count], [nodes[i] for i in piece.program.outputs]
+    sizes = [node.size for node in inputs]
+    for slot, (at, stride) in _only_slices(piece).items():
+        # The argument may start part of the way in, so nothing past the slice is there to read.
+        axis, start, step = nodes[at].attr
+        sizes[slot] -= (
+            inputs[slot].shape[axis] - 1 - start - (nodes[at].shape[axis] - 1) * step
+        ) * stride
     arguments = [
-        Buffer(f"in{slot}", node.dtype, node.size, Space.INPUT, slot in piece.program.steady)
+        Buffer(f"in{slot}", node.dtype, sizes[slot], Space.INPUT, slot in piece.program.steady)
         for slot, node in enumerate(inputs)
     ]
     arguments += [Buffer(f"out{at}", n.dtype, n.size, Space.OUTPUT) for at, n in enumerate(outputs)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from zyxc.backends.executable import Executable, Form, Place, Routine, Setup, Step
+from zyxc.backends.executable import Code, Executable, Form, Place, Routine, Setup, Step
 from zyxc.graph import build
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node
@@ -48,6 +48,7 @@ class _Assembly:
         self._places += [Place("output", slot, _form(v)) for slot, v in enumerate(outputs)]
         self._buffers = {value: slot for slot, value in enumerate(self._inputs)}
 
+        self._packed: dict[object, list[int]] = {}  # the workspaces that some packing filled
         self._writers: dict[Node, Task] = {}
         tasks = [self._task(candidate) for candidate in chosen]
         for check in program.checks:
@@ -105,7 +106,8 @@ class _Assembly:
         ):
             return
         kernel, reads = task.action.kernel, list(task.reads)
-        if kernel is None or task.action.is_steady:
+        is_shifted = dict(zip(reads, task.action.offsets, strict=False)).get(state)
+        if kernel is None or task.action.is_steady or is_shifted:
             return
         if state not in reads or (
             isinstance(kernel, Generated)
@@ -127,32 +129,49 @@ class _Assembly:
     def executable(self, routine_of: Callable[[Tunable], Routine]) -> Executable:
         steps: list[Step] = []
         setups = _Setups(len(self._inputs))
-        steady = self._problem.values.steady
+        steady = {self._buffer(value) for value in self._steady_values()}
         for task in self.tasks:
             buffers = tuple(map(self._buffer, (*task.reads, *task.writes)))
             if isinstance(task.action, Failure):
                 steps.append(Step(task.action, buffers))
                 continue
-            if task.action.kernel is None:
-                own = [Step(task.action.members[0].attr, buffers)]
-                ahead, filled = [], []
-            else:
-                codes, workspaces = routine_of(task.action.kernel)
-                spaces = [self._temporary(Form((each.nbytes,), DType.U8)) for each in workspaces]
-                filled = [at for at, each in zip(spaces, workspaces, strict=True) if each.is_steady]
-                ahead, own = (
-                    [Step(code, (*buffers, *spaces)) for code in codes if code.is_steady is wanted]
-                    for wanted in (True, False)
-                )
-            sources = [self._buffer(value) for value in task.reads if value in steady]
-            if task.action.is_steady:
-                setups.add([*ahead, *own], sources, buffers[len(task.reads) :])
-            else:
-                setups.add(ahead, sources, filled)
-                steps += own
+            for step in self._steps(task.action, buffers, routine_of):
+                sources = [at for at in step.touched if at in buffers[: len(task.reads)]]
+                is_packing = isinstance(step.action, Code) and step.action.is_steady
+                if task.action.is_steady or (is_packing and steady.issuperset(sources)):
+                    products = [at for at in step.touched if at not in sources]
+                    setups.add(step, [at for at in sources if at in steady], products)
+                else:
+                    steps.append(step)
         groups = setups.finished()
         places, arena_bytes = _placed(self._places, groups, steps, setups.products)
         return Executable(places, groups, tuple(steps), arena_bytes)
+
+    def _steady_values(self) -> set[Node]:
+        return self._problem.values.steady & {value for task in self.tasks for value in task.reads}
+
+    def _steps(
+        self,
+        candidate: Candidate,
+        buffers: tuple[int, ...],
+        routine_of: Callable[[Tunable], Routine],
+    ) -> list[Step]:
+        """A kernel's steps, less any packing that an earlier kernel did of the same operand."""
+        if candidate.kernel is None:
+            return [Step(candidate.members[0].attr, buffers)]
+        codes, workspaces = routine_of(candidate.kernel)
+        offsets = tuple(candidate.offsets)
+        packing = tuple(
+            (code, *Step(code, buffers).touched, *Step(code, offsets).touched)
+            for code in codes
+            if code.is_steady
+        )
+        is_packed = packing in self._packed
+        own = [self._temporary(Form((each.nbytes,), DType.U8)) for each in workspaces]
+        first = self._packed.setdefault(packing, own)
+        spaces = [(first if each.is_steady else own)[at] for at, each in enumerate(workspaces)]
+        wanted = (code for code in codes if not (is_packed and code.is_steady))
+        return [Step(code, (*buffers, *spaces), offsets) for code in wanted]
 
 
 class _Setups:
@@ -163,14 +182,12 @@ class _Setups:
         self._input_count = input_count
         self._groups: list[tuple[set[int], list[Step]]] = []
 
-    def add(self, steps: list[Step], sources: Sequence[int], products: Sequence[int]) -> None:
-        if not steps:
-            return
-        computed = {buffer for buffer in sources if buffer >= self._input_count}
+    def add(self, step: Step, sources: Sequence[int], products: Sequence[int]) -> None:
+        computed = {buffer for buffer in (*sources, *products) if buffer >= self._input_count}
         joined = [group for group in self._groups if computed & group[0]]
         self._groups = [group for group in self._groups if not computed & group[0]]
         buffers = {*sources, *products}.union(*(buffers for buffers, _ in joined))
-        self._groups.append((buffers, [*(step for _, own in joined for step in own), *steps]))
+        self._groups.append((buffers, [*(each for _, steps in joined for each in steps), step]))
         self.products.update(products)
 
     def finished(self) -> tuple[Setup, ...]:

@@ -11,7 +11,7 @@ from zyxc.graph import build
 from zyxc.graph.node import Node, form
 from zyxc.graph.ops import LEAVES, VIEWS, Op
 from zyxc.graph.program import Program
-from zyxc.kernel.lowering import Piece
+from zyxc.kernel.lowering import Piece, without_offsets
 from zyxc.plan.fusion import Region, is_product, regions
 from zyxc.plan.values import Values
 from zyxc.tune.tunable import Generated, Tunable
@@ -25,6 +25,7 @@ class Candidate:
     outputs: tuple[Node, ...]
     members: tuple[Node, ...]  # what it computes on the way, latest first
     kernel: Tunable | None  # None for a call to a host routine
+    offsets: Sequence[int] = ()  # bytes into each input at which its argument starts
     is_steady: bool = False
     is_greedy: bool = False
     covers: Sequence[Node] = ()  # the values that no other kernel has to compute, given this one
@@ -103,9 +104,13 @@ def _fused(values: Values, kernels: Kernels, region: Region, is_greedy: bool) ->
     used = (source for member in reversed(region.members) for source in member.inputs)
     inputs = tuple(dict.fromkeys(source for source in used if source in read))
     # Only a product has a use for knowing that an operand is steady: it packs it once.
-    packs = region.outputs[0] not in values.steady and any(map(is_product, region.members))
-    steady = [value for value in inputs if packs and value in values.steady]
+    product = next(filter(is_product, region.members), None)
+    reused = values.reused_by(product) if product else ()
+    packs = product and region.outputs[0] not in values.steady
+    steady = [value for value in inputs if packs and (value in values.steady or value in reused)]
     program = Program.capture(inputs, (region.form, *region.outputs[1:]), steady=steady)
     layouts = tuple(values.layouts[value] for value in (*inputs, *region.outputs))
-    kernel = kernels.of(Piece(program, layouts))
-    return Candidate(inputs, region.outputs, region.members, kernel, is_greedy=is_greedy)
+    piece, offsets = without_offsets(Piece(program, layouts))
+    return Candidate(
+        inputs, region.outputs, region.members, kernels.of(piece), offsets, is_greedy=is_greedy
+    )

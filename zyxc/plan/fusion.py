@@ -121,7 +121,7 @@ class _Growth:
         values, reads = self._values, self._reads[node]
         outside = values.first_use(node, self._outside)
         is_free = node in values.free and (not node.inputs or self._has_room(node))
-        if not is_free and not (self._may_fuse(node) and self._takes_view(node)):
+        if not is_free and not (self._may_fuse(node) and self._takes_view(node, outside)):
             return (
                 self._may_fuse(node)
                 and node.op not in VIEWS
@@ -145,11 +145,18 @@ class _Growth:
         readers = (self._value if each is self._form else each for each in self._readers[node])
         return all((node, reader) in values.fusible for reader in readers)
 
-    def _takes_view(self, node: Node) -> bool:
+    def _takes_view(self, node: Node, outside: int | None) -> bool:
+        """Most views cost nothing. One that branches may be better stored."""
         if node.op not in (Op.PAD, Op.CONCAT):
             return node.op in VIEWS
-        reaches = self._reads[node].values()
-        return not any(reach & _Reach.AS_OPERAND for reach in reaches) or self._use(Liberty.STAGE)
+        is_operand = any(reach & _Reach.AS_OPERAND for reach in self._reads[node].values())
+        needs = Liberty.STAGE if is_operand else Liberty(0)
+        if outside is not None and node.op is Op.CONCAT:
+            needs |= Liberty.RECOMPUTE
+        if needs & ~self._allowed:
+            return False
+        self.taken |= needs
+        return True
 
     def _take_operation(self, node: Node, outside: int | None) -> bool:
         (position, reach), *elsewhere = self._reads[node].items()
@@ -182,10 +189,6 @@ class _Growth:
         if needs & Liberty.STORE:
             self._stored[node] = position
         return True
-
-    def _use(self, liberty: Liberty) -> bool:
-        self.taken |= liberty & self._allowed
-        return bool(liberty & self._allowed)
 
     def _is_cheap(self, node: Node) -> bool:
         """Whether computing `node` again costs less than loading it: it brings one load at most."""

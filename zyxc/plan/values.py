@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import heapq
 import math
 from collections.abc import Iterable, Sequence
@@ -13,6 +14,7 @@ from zyxc.plan.layout import choose_layouts
 
 AT_THE_END = 1 << 62  # the position at which a program's results are used
 _FREE_OPERATIONS = 12
+_WORTH_PACKING_ONCE = 6
 
 
 class Values:
@@ -51,7 +53,23 @@ class Values:
             ):
                 self.steady.add(value)
         self.layouts = choose_layouts(alternatives.values, plain)
+        self._products = collections.Counter(
+            (value.attr, side, operand)
+            for value in self.needed
+            if value.op is Op.CONTRACT
+            for side, operand in enumerate(value.inputs)
+        )
         self._is_result = set(self.results)
+
+    def reused_by(self, product: Node) -> set[Node]:
+        """What `product` reads just as many others do, like the weights of an unrolled loop."""
+        reused = set()
+        for side, operand in enumerate(product.inputs):
+            if self._products[product.attr, side, operand] >= _WORTH_PACKING_ONCE:
+                while operand.op in VIEWS:
+                    operand = operand.inputs[0]
+                reused.add(operand)
+        return reused
 
     def first_use(self, value: Node, besides: dict[Node, int]) -> int | None:
         """The position of `value`'s first user, with `besides` overriding or removing some."""

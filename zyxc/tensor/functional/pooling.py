@@ -223,14 +223,15 @@ def _maximum(x: Node, pools: _Pools, return_indices: bool) -> Any:
         won = windows.equals(build.spread(peak, axes, shape)) | is_nan
         return build.reduce(build.where(won, order, _NOWHERE), Op.MIN, axes)
 
-    def rule(g: Node, peak: Node, windows: Node) -> list[Node]:
-        # Padding ties with -inf and must lose, which numbering the taps would not bring about.
-        order = places() if pools.is_padded else build.expand(_numbered(shape[axes[0] :]), shape)
-        is_first = order.equals(build.spread(first_maximum(order, windows, peak), axes, shape))
-        return [build.where(is_first, build.spread(g, axes, shape), 0)]
+    def rule(g: Node, peak: Node, windows: Node, winner: Node) -> list[Node | None]:
+        is_first = order.equals(build.spread(winner, axes, shape))
+        return [build.where(is_first, build.spread(g, axes, shape), 0), None]
 
     peak = build.reduce(windows, Op.MAX, axes)
-    values = wrap(with_rule(peak, [windows], rule))
+    # Padding ties with -inf and must lose, which numbering the taps would not bring about.
+    order = places() if pools.is_padded else build.expand(_numbered(shape[axes[0] :]), shape)
+    # Found beside the peak, while the windows are in cache. With no gradient it is dropped.
+    values = wrap(with_rule(peak, [windows, first_maximum(order, windows, peak)], rule))
     if return_indices:
         return values, rounded(first_maximum(places(), windows, peak), DType.I64)
     return values
