@@ -17,6 +17,7 @@ class Options:
     tune: float | None  # seconds of search; None for a short one that stops by itself
     disable: frozenset[str]
     settings: Settings
+    is_eager: bool = False  # The program is whatever happened to be pending, and no tape.
 
     @classmethod
     def resolve(

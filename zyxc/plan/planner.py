@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import sys
 import threading
 import time
 import warnings
@@ -20,46 +19,53 @@ from zyxc.graph.dtypes import Array
 from zyxc.graph.node import form
 from zyxc.graph.ops import LEAVES, VIEWS
 from zyxc.graph.program import Program
+from zyxc.plan import registry
 from zyxc.plan.options import Options
 from zyxc.plan.plan import Plan, PlannedKernel, duration
 from zyxc.plan.scalars import VaryingScalars
 from zyxc.plan.search import search
-from zyxc.plan.store import PlanStore, Stored
+from zyxc.plan.sightings import still_hold
+from zyxc.plan.store import PlanStore, effort_of
+from zyxc.plan.verdicts import unmatched
 from zyxc.settings import Debug
 
-_SHORT_SEARCH = sys.float_info.min  # as a stored budget: more than none, less than any asked for
 _RUNNERS_KEPT = 4
 
 
 def plan_for(program: Program, options: Options) -> Plan:
-    if unknown := sorted(options.disable - rule_names()):
+    patterns = registry.in_force()
+    names = rule_names().union(entry.name for entry in patterns)
+    if unknown := sorted(options.disable - names):
         raise SettingError(
             f"disable names {', '.join(map(repr, unknown))}, but the rules and patterns are "
-            f"{', '.join(sorted(rule_names()))}"
+            f"{', '.join(sorted(names))}"
         )
     try:
         backend = backend_for(options.device, options.settings)
     except MissingCompiler as error:
         note = f"{error}. Until then, zyxc runs on its reference backend, which is slow."
         warnings.warn(note, ZyxcWarning, stacklevel=4)
-        return _interpreted(program, f"Fallback: {note}")
+        return _interpreted(program, options, f"Fallback: {note}")
     if backend is None:
-        return _interpreted(program, "The reference backend runs each op through NumPy.")
+        return _interpreted(program, options, "The reference backend runs each op through NumPy.")
 
     began = time.perf_counter()
-    budget = _SHORT_SEARCH if options.tune is None else options.tune
-    store = PlanStore(program, options, backend, rules_digest())
+    rules = [rules_digest(), *(entry.identity for entry in patterns)]
+    store = PlanStore(program, options, backend, rules)
     stored = store.read()
-    if stored is None or stored.budget < budget:
-        stored = Stored(*search(program, options, backend), budget)
+    is_enough = stored and stored.effort >= effort_of(options)
+    if not (stored and is_enough and still_hold(stored.sightings, patterns, backend)):
+        stored = search(program, options, backend, patterns)
         store.write(stored)
+    for message in stored.warnings:
+        warnings.warn(message, ZyxcWarning, stacklevel=4)
     plan, trace = stored.plan, options.settings.trace
     trace(Debug.TIMINGS, lambda: f"zyxc: planned in {duration(time.perf_counter() - began)}")
     trace(Debug.PLAN, lambda: f"{program}\n{plan.explain()}")
     return plan
 
 
-def _interpreted(program: Program, note: str) -> Plan:
+def _interpreted(program: Program, options: Options, note: str) -> Plan:
     steps = [step for step in program.instructions if step.op not in LEAVES | VIEWS]
     names = [step.op.name.lower() for step in steps]
     kernels = tuple(
@@ -70,7 +76,8 @@ def _interpreted(program: Program, note: str) -> Plan:
     )
     nbytes = sum(node.nbytes for node in program.nodes() if node.op not in LEAVES | VIEWS)
     runner = functools.partial(ReferenceRunner, program)
-    return Plan("reference", kernels, (), nbytes, 0.0, None, False, (note,), runner=runner)
+    notes = note, *(unmatched(entry, "reference", options.disable) for entry in registry.in_force())
+    return Plan("reference", kernels, (), nbytes, 0.0, None, False, notes, runner=runner)
 
 
 class _Recent(threading.local):
@@ -86,7 +93,7 @@ _recent = _Recent()
 
 def run_once(program: Program, inputs: Sequence[Array], options: Options) -> list[Array]:
     """The outputs of a program that has no state."""
-    runners, key = _recent.runners, (program, options, rules_digest())
+    runners, key = _recent.runners, (program, options, rules_digest(), registry.in_force())
     if key not in runners:
         program, scalars = _recent.scalars.lifted(program)
         inputs, key = [*inputs, *scalars], (program, *key[1:])

@@ -1,6 +1,7 @@
 """Computing lazy values when they are needed."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import threading
@@ -121,7 +122,8 @@ def _compute(nodes: Iterable[Node]) -> None:
         results = interpret(program, inputs)
     else:
         device = next((node.device for node in wanted if node.device), None)
-        results = run_once(program, inputs, Options.resolve(device=device, tune=0))
+        options = dataclasses.replace(Options.resolve(device=device, tune=0), is_eager=True)
+        results = run_once(program, inputs, options)
     for node, result in zip(wanted, results, strict=True):
         build.settle(node, result)
 

@@ -1,0 +1,124 @@
+"""What `tune` and `explain` work on: the freezes that a saved tape or a script makes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import runpy
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from typer import Argument, Option
+
+import zyxc
+from zyxc.errors import ZyxcError
+from zyxc.graph.program import Program
+from zyxc.plan import Options, Plan
+from zyxc.plan.hooks import Planner, intercepting
+
+Target = Annotated[Path, Argument(metavar="TARGET", help="A saved tape or a Python script.")]
+Arguments = Annotated[
+    list[str] | None, Argument(metavar="[-- ARGUMENTS]", help="Passed on to the script.")
+]
+Limit = Annotated[
+    int | None,
+    Option("--freezes", min=1, metavar="N", help="Stop the script after this many freezes."),
+]
+
+_PACKAGE = Path(zyxc.__file__).parent
+
+
+class Freeze(NamedTuple):
+    program: Program
+    options: Options  # as the target gave them
+    plan: Plan  # that the target ran with
+    place: str  # `train.py:31`, or the name of the saved tape
+
+
+class _Enough(BaseException):
+    """Ends a script, past its `except Exception`."""
+
+
+def freezes_of(
+    target: Path,
+    arguments: Sequence[str] = (),
+    *,
+    tune: float | None = None,
+    limit: int | None = None,
+) -> list[Freeze]:
+    """Load the tape or run the script, and give its distinct freezes in order: one at least.
+
+    `tune` replaces the target's own budgets while it runs. A script is ended after `limit`
+    freezes, and what it prints goes to standard error.
+    """
+    found: dict[object, Freeze] = {}
+
+    def collect(planner: Planner, program: Program, options: Options) -> Plan:
+        given = options if tune is None else dataclasses.replace(options, tune=tune)
+        plan = planner(program, given)
+        freeze = Freeze(program, options, plan, _place(traceback.extract_stack(), target))
+        found.setdefault((program, options.device, options.disable), freeze)
+        if len(found) == limit:
+            raise _Enough
+        return plan
+
+    with intercepting(collect), contextlib.suppress(_Enough):
+        if _is_script(target):
+            _run(target, arguments)
+        elif arguments:
+            raise ZyxcError(f"{target} is no script, so it takes no arguments; got {arguments[0]}")
+        else:
+            zyxc.load(target)
+    if not found:
+        raise ZyxcError(
+            f"{target} froze nothing; it must reach Tape.freeze, Tape.realize, zyxc.load or a "
+            "function under @zyxc.jit"
+        )
+    return list(found.values())
+
+
+def _is_script(target: Path) -> bool:
+    """Source has no zero bytes, and the first bytes of a saved tape do."""
+    with target.open("rb") as file:
+        start = file.read(64)
+    return target.suffix == ".py" or (bool(start) and b"\0" not in start)
+
+
+def _run(script: Path, arguments: Sequence[str]) -> None:
+    try:
+        with _as_main(script, arguments), contextlib.redirect_stdout(sys.stderr):
+            runpy.run_path(str(script), run_name="__main__")
+    except SystemExit as ending:
+        if ending.code:
+            raise ZyxcError(f"{script} exited with {ending.code!r}") from None
+    except Exception as error:
+        place = _place(traceback.extract_tb(error.__traceback__), script)
+        summary = " ".join(f"{type(error).__name__}: {error}".split())
+        raise ZyxcError(f"{place} raised {summary}; `python {script}` shows more") from None
+
+
+@contextlib.contextmanager
+def _as_main(script: Path, arguments: Sequence[str]) -> Iterator[None]:
+    before, folder = sys.argv, str(script.resolve().parent)
+    sys.argv = [str(script), *arguments]
+    sys.path.insert(0, folder)  # It stays, since planning later may import the script's modules.
+    try:
+        yield
+    finally:
+        sys.argv = before
+
+
+def _place(stack: Sequence[traceback.FrameSummary], target: Path) -> str:
+    """The innermost line of the stack that lies in the target's folder, but not in zyxc."""
+    folder = target.resolve().parent
+    names = [frame.filename for frame in stack]
+    entered = names.index(str(target)) if str(target) in names else len(stack)
+    for frame in reversed(stack[entered:]):
+        path = Path(frame.filename).absolute()
+        is_own = path.resolve().is_relative_to(folder) and not path.is_relative_to(_PACKAGE)
+        if is_own and path.is_file():
+            return f"{path.name}:{frame.lineno}"
+    return target.name
