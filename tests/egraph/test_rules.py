@@ -1,7 +1,9 @@
 """Each rule fires, and every form that it adds has the right value, at NaN, inf and -0 too."""
 
+import functools
 import itertools
 import math
+import operator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -165,6 +167,19 @@ CASES = {
     ),
     "merge-matmuls": Case(
         lambda x, a, b: [matmul(x, a), matmul(x, b)], (F, operand(10, 3), operand(10, 5))
+    ),
+    "merge-sums": Case(
+        lambda x, w: [
+            functools.reduce(operator.add, terms)
+            for rows in [[build.narrow(x, 0, at, 2) for at in (0, 2, 6, 4)]]
+            for terms in (
+                [matmul(row, w) for row in rows],
+                [build.reduce(row, Op.ADD, [0]) for row in rows],
+                [build.pad(row, 0, 3 * at, 10 - 3 * at) for at, row in enumerate(rows)],
+            )
+        ],
+        (operand(8, 10), operand(10, 3)),
+        exact=False,
     ),
     "fold-batch-norm": Case(
         lambda x, w, mean, scale, shift: batch_norm(x, w, mean, scale, shift + 0),

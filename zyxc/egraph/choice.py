@@ -12,7 +12,7 @@ _OPERATION = 64
 _SLOW = {Op.DIV: 4, Op.REM: 4, Op.SQRT: 4} | dict.fromkeys(TRANSCENDENTAL, 12)
 _PASSES = 6
 _HORIZON = 64
-_HORIZON_PER_PART = 12
+_HORIZON_PER_CHANGE = 4
 _MOST_OTHER_FORMS = 3
 
 
@@ -33,9 +33,6 @@ class Choice:
             for number, (first, *_) in forms.items():
                 if first.op is not Op.INPUT and self._steady.issuperset(first.operands):
                     self._steady.add(number)
-        # A form over a long concatenation replaces as many terms, and must see them all.
-        widest = max((len(form.operands) for each in forms.values() for form in each), default=0)
-        self._horizon = _HORIZON + _HORIZON_PER_PART * widest
         self.preferred = {number: options[0] for number, options in forms.items()}
         self._users: Counter[int] = Counter()
         self._count(roots, +1)
@@ -81,8 +78,11 @@ class Choice:
         """
         work = self._cost(number, form)
         waiting = list(form.operands)
+        # A form over a long concatenation replaces as many terms, and must get to see them all.
+        horizon = _HORIZON + _HORIZON_PER_CHANGE * len(changes)
         for step, operand in enumerate(waiting):
-            if step == self._horizon:
+            horizon += _HORIZON_PER_CHANGE * (self.preferred[operand].op is Op.CONCAT)
+            if step >= horizon:
                 return math.inf if change > 0 else work
             changes[operand] = changes.get(operand, 0) + change
             if self._users[operand] + changes[operand] == max(change, 0):

@@ -7,7 +7,6 @@ import functools
 import math
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -35,8 +34,7 @@ class DType(enum.Enum):
     Bool = "bool"
 
     def __init__(self, name: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
-        self.itemsize: int = self.numpy.itemsize
+        self.itemsize: int = np.dtype(name.replace("bfloat", "float")).itemsize
         self.is_float: bool = "float" in name
         self.is_integer: bool = "int" in name
         self.is_signed: bool = not name.startswith(("uint", "bool"))
@@ -50,6 +48,14 @@ class DType(enum.Enum):
 
     def __str__(self) -> str:
         return self.name
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is not DType.BF16:
+            return np.dtype(self.value)
+        import ml_dtypes  # It takes several times as long to import as the rest of zyxc.
+
+        return np.dtype(ml_dtypes.bfloat16)
 
     @property
     def accumulator(self) -> DType:
@@ -72,7 +78,7 @@ class DType(enum.Enum):
 
 AnyDType: TypeAlias = DType | DTypeLike
 
-_BY_NUMPY = {dtype.numpy: dtype for dtype in DType}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in DType if dtype is not DType.BF16}
 
 
 def as_dtype(dtype: AnyDType) -> DType:
@@ -81,8 +87,8 @@ def as_dtype(dtype: AnyDType) -> DType:
         return dtype
     try:
         given = np.dtype(dtype)
-        return _BY_NUMPY[given if given.isnative else given.newbyteorder("=")]
-    except (KeyError, TypeError):
+        return _BY_NUMPY.get(given) or DType(given.name)
+    except (ValueError, TypeError):
         names = ", ".join(member.name for member in DType)
         raise DTypeError(f"{dtype!r} is not an element type; use one of DType.{names}") from None
 

@@ -31,6 +31,7 @@ from zyxc.kernel.loops import (
 @dataclass
 class _Scope:
     statements: list[Statement]
+    is_branch: bool
     floor: int  # the depth of the innermost scope that may not run at all
     known: dict[Hashable, Value] = field(default_factory=dict)
 
@@ -38,7 +39,7 @@ class _Scope:
 class Builder:
     def __init__(self, threads: int = 1, is_steady: bool = False) -> None:
         self.function = Function(threads=threads, is_steady=is_steady)
-        self._scopes = [_Scope(self.function.body, 0)]
+        self._scopes = [_Scope(self.function.body, False, 0)]
         self._depths: dict[Value | Variable, int] = {}
 
     def emit(self, statement: Statement) -> None:
@@ -50,9 +51,11 @@ class Builder:
         return buffer
 
     @contextmanager
-    def _scope(self, statements: list[Statement], may_not_run: bool) -> Iterator[None]:
+    def _scope(
+        self, statements: list[Statement], is_branch: bool, may_not_run: bool
+    ) -> Iterator[None]:
         floor = len(self._scopes) if may_not_run else self._scopes[-1].floor
-        self._scopes.append(_Scope(statements, floor))
+        self._scopes.append(_Scope(statements, is_branch, floor))
         yield
         self._scopes.pop()
 
@@ -74,7 +77,7 @@ class Builder:
         variable = Variable(name, stop.high)
         self._depths[variable] = len(self._scopes)
         loop = Loop(variable, start, stop, kind, [], unroll)
-        with self._scope(loop.body, may_not_run=(stop - start).low < 1):
+        with self._scope(loop.body, is_branch=False, may_not_run=(stop - start).low < 1):
             yield variable.index
         self.emit(loop)
 
@@ -89,7 +92,7 @@ class Builder:
             return
         choice = If(open_conditions, [], [])
         for holds, statements in ((True, choice.then), (False, choice.otherwise)):
-            with self._scope(statements, may_not_run=True):
+            with self._scope(statements, is_branch=True, may_not_run=True):
                 yield holds
         if choice.then or choice.otherwise:
             self.emit(choice)
@@ -125,6 +128,9 @@ class Builder:
                     return scope.known[key]
             if isinstance(attr, Access) and not attr.is_in_bounds:
                 depth = max(depth, self._scopes[-1].floor)
+            # Leaving a branch gains nothing unless it also leaves a loop.
+            while depth < here and self._scopes[depth + 1].is_branch:
+                depth += 1
             self._scopes[depth].known[key] = value
         depths[value] = depth
         self._scopes[depth].known[value] = value

@@ -87,8 +87,12 @@ def step_cycles(
     """Cycles to compute one vector along `axis` of `values` and `outputs`, their folds aside."""
     outputs = list(outputs)
     cycles = sum(1.0 if stride_along(o.target, axis) in (0, 1) else 1.5 * lanes for o in outputs)
-    roots = [*values, *(output.value for output in outputs)]
-    for expression in walk(roots, lambda expression: isinstance(expression, Fold)):
+    return cycles + _cycles([*values, *(output.value for output in outputs)], axis, lanes)
+
+
+def _cycles(values: list[Expression], axis: Variable | None, lanes: int) -> float:
+    cycles = 0.0
+    for expression in walk(values, lambda inner: isinstance(inner, Fold | Guarded)):
         if not expression.axes or isinstance(expression, Fold):
             continue
         width = lanes if axis in expression.axes else 1
@@ -99,7 +103,12 @@ def step_cycles(
             cycles += _operation_cycles(expression, width)
         elif isinstance(expression, Guarded | Counter):
             is_regular = axis is None or all(i.stride(axis) is not None for i in expression.indices)
-            cycles += 1.5 if is_regular else 3.0 * width
+            cycles += 0.7 if is_regular else 3.0 * width
+            if isinstance(expression, Guarded):
+                sides = [
+                    _cycles([side], axis, lanes) for side in (expression.inside, expression.outside)
+                ]
+                cycles += max(sides) if is_regular else sum(sides)
     return cycles
 
 

@@ -10,10 +10,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from zyxc.graph.dtypes import Array, DType
+from zyxc.graph.dtypes import Array, DType, from_bits, to_bits
 from zyxc.graph.interpreter import evaluate
 from zyxc.graph.ops import ELEMENTWISE, TRANSCENDENTAL, VIEWS, Op
 from zyxc.graph.program import Instruction, Program
@@ -31,10 +30,11 @@ class Limits(NamedTuple):
 
     @classmethod
     def of(cls, dtype: DType) -> "Limits":
-        own = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call, unused-ignore]
+        one, infinity = to_bits(1, dtype), to_bits(math.inf, dtype)
+        above_one, least, most = (float(from_bits(b, dtype)) for b in (one + 1, 1, infinity - 1))
         wide = np.finfo(dtype.accumulator.numpy)
-        smallest = max(float(own.smallest_subnormal), float(wide.smallest_normal))
-        return cls(float(own.eps), smallest, float(own.max))
+        smallest = max(least, float(wide.smallest_normal))
+        return cls(above_one - 1, smallest, most)
 
 
 class _Ball(NamedTuple):
