@@ -1,6 +1,9 @@
 """A tensor compiler that plans whole training steps from measured kernels."""
 
 from zyxc import linalg, nn, optim
+from zyxc.custom.native import Binary, Source
+from zyxc.custom.patterns import register_pattern
+from zyxc.custom.rules import load_rules, register_rule
 from zyxc.errors import (
     BackendError,
     DTypeError,
@@ -26,6 +29,7 @@ GradientTape = Tape
 
 __all__ = [
     "BackendError",
+    "Binary",
     "DType",
     "DTypeError",
     "FormatError",
@@ -34,6 +38,7 @@ __all__ = [
     "LinAlgError",
     "SettingError",
     "ShapeError",
+    "Source",
     "Tape",
     "TapeError",
     "Tensor",
@@ -43,9 +48,12 @@ __all__ = [
     "from_dlpack",
     "jit",
     "linalg",
+    "load_rules",
     "load_weights",
     "manual_seed",
     "nn",
     "optim",
+    "register_pattern",
+    "register_rule",
     "save_weights",
 ]

@@ -55,7 +55,8 @@ class Costs:
         if math.isinf(cost.seconds):
             raise BackendError(
                 f"no kernel passed its check ({self._tuner.rejection(kernel)}) for:\n"
-                f"{kernel.piece.program}\nTry another compiler through CC, or ZYXC_BACKEND=reference."
+                f"{kernel.piece.program}\n"
+                "Try another compiler through CC, or ZYXC_BACKEND=reference."
             )
         return kernel.routine(cost.schedule)
 

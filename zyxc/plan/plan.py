@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from zyxc.backends.protocol import Runner
 
@@ -14,7 +15,7 @@ class PlannedKernel:
     ops: tuple[str, ...]
     device: str
     source: str = field(repr=False)
-    schedule: dict[str, int]
+    schedule: dict[str, Any]
     seconds: float
     measured: bool  # False if `seconds` comes from the cost model
     pattern: str | None = None

@@ -20,6 +20,7 @@ from zyxc.graph.node import form
 from zyxc.graph.ops import LEAVES, VIEWS
 from zyxc.graph.program import Program
 from zyxc.plan import registry
+from zyxc.plan.hooks import interceptable
 from zyxc.plan.options import Options
 from zyxc.plan.plan import Plan, PlannedKernel, duration
 from zyxc.plan.scalars import VaryingScalars
@@ -32,6 +33,7 @@ from zyxc.settings import Debug
 _RUNNERS_KEPT = 4
 
 
+@interceptable
 def plan_for(program: Program, options: Options) -> Plan:
     patterns = registry.in_force()
     names = rule_names().union(entry.name for entry in patterns)
@@ -44,7 +46,7 @@ def plan_for(program: Program, options: Options) -> Plan:
         backend = backend_for(options.device, options.settings)
     except MissingCompiler as error:
         note = f"{error}. Until then, zyxc runs on its reference backend, which is slow."
-        warnings.warn(note, ZyxcWarning, stacklevel=4)
+        warnings.warn(note, ZyxcWarning, stacklevel=5)
         return _interpreted(program, options, f"Fallback: {note}")
     if backend is None:
         return _interpreted(program, options, "The reference backend runs each op through NumPy.")
@@ -58,7 +60,7 @@ def plan_for(program: Program, options: Options) -> Plan:
         stored = search(program, options, backend, patterns)
         store.write(stored)
     for message in stored.warnings:
-        warnings.warn(message, ZyxcWarning, stacklevel=4)
+        warnings.warn(message, ZyxcWarning, stacklevel=5)
     plan, trace = stored.plan, options.settings.trace
     trace(Debug.TIMINGS, lambda: f"zyxc: planned in {duration(time.perf_counter() - began)}")
     trace(Debug.PLAN, lambda: f"{program}\n{plan.explain()}")

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import math
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from zyxc.backends.executable import Executable
 from zyxc.backends.protocol import Backend
@@ -14,99 +16,144 @@ from zyxc.egraph import explore
 from zyxc.graph.program import Program
 from zyxc.kernel.listing import listing
 from zyxc.plan.assembly import Problem, assemble
-from zyxc.plan.candidates import Candidate, Kernels, find_candidates
+from zyxc.plan.candidates import Candidate, Kernels
+from zyxc.plan.choices import Choices
+from zyxc.plan.contest import Contest
 from zyxc.plan.costs import Costs
-from zyxc.plan.extraction import Extraction
+from zyxc.plan.entrants import entrants_for
 from zyxc.plan.options import Options
 from zyxc.plan.plan import Plan, PlannedKernel
+from zyxc.plan.registry import Registered
+from zyxc.plan.store import Stored, effort_of
 from zyxc.plan.values import Values
+from zyxc.plan.verdicts import Verdicts, why_left_out
 from zyxc.settings import Debug
 from zyxc.tune import progress
+from zyxc.tune.ledger import Ledger
 from zyxc.tune.tunable import Generated, Tunable
 from zyxc.tune.tuner import Tuner
 
 DEFAULT_BUDGET = 10.0
-_SOLVER_SECONDS = 5.0
 _SLICE_SECONDS = 1.5
 _MEASURING_ROUNDS = 4
 # An unmeasured kernel gets the benefit of the doubt while there is time to measure it.
 _HOPEFUL, _WARY = 0.85, 1.1
+_OUTCLASSED = 2.0  # times a plan with patterns, for one without not to be worth timing
 
 
-def search(program: Program, options: Options, backend: Backend) -> tuple[Plan, Executable]:
+def search(
+    program: Program, options: Options, backend: Backend, patterns: Sequence[Registered]
+) -> Stored:
     with Tuner(backend, options.settings) as tuner:
-        return _Search(program, options, backend, tuner).run()
+        return _Search(program, options, backend, tuner, patterns).run()
+
+
+class _Draft(NamedTuple):
+    """Candidates that compute the program, and the choices that they come from."""
+
+    choices: Choices
+    chosen: tuple[Candidate, ...]
 
 
 class _Search:
-    def __init__(self, program: Program, options: Options, backend: Backend, tuner: Tuner) -> None:
+    def __init__(
+        self,
+        program: Program,
+        options: Options,
+        backend: Backend,
+        tuner: Tuner,
+        patterns: Sequence[Registered],
+    ) -> None:
         self._options = options
         self._backend = backend
         self._tuner = tuner
+        self._patterns = patterns
         self._costs = Costs(tuner)
         nodes = program.nodes()
         steady = frozenset(nodes[slot] for slot in program.steady)
         roots = [nodes[at] for at in program.results]
-        alternatives = explore(nodes, roots, options.disable, steady=steady)
+        sought = [e.pattern for e in patterns if not why_left_out(e, backend.name, options.disable)]
+        alternatives = explore(nodes, roots, options.disable, steady=steady, patterns=sought)
         self._report = alternatives.report
         ends = (*range(program.input_count), *program.results)
         value_at = {at: alternatives.canonical[nodes[at]] for at in ends}
         results = [value_at[at] for at in program.results]
-        values = Values(alternatives, results, (alternatives.canonical[node] for node in steady))
-        self._problem = Problem(program, value_at, values, Kernels(backend))
-        self._candidates = find_candidates(values, self._problem.kernels)
-        self._extraction = Extraction(values, self._candidates)
+        self._values_with = functools.partial(
+            Values, alternatives, results, [alternatives.canonical[node] for node in steady]
+        )
+        values = self._values_with()
+        self._choices = Choices.generated(Problem(program, value_at, values, Kernels(backend)))
         self._budget = DEFAULT_BUDGET if options.tune is None else options.tune
         self._began = time.monotonic()
+        self._greedy = _Draft(self._choices, tuple(self._choices.extraction.greedy()))
+        self._modelled = self._extract(1.0)
+        entrants = entrants_for(alternatives.matches, patterns, values, backend)
+        self._contest = Contest(entrants, self._modelled.chosen, self._costs, tuner)
 
-    def run(self) -> tuple[Plan, Executable]:
-        greedy, modelled = self._extraction.greedy(), self._extract(1.0)
+    def run(self) -> Stored:
+        greedy, modelled = self._greedy, self._modelled
+        first = self._extract(1.0) if self._admit_patterns() else modelled
+        rivals = [] if self._choices.forced else [modelled, greedy]
         if not self._budget:
-            table = self._costs.table(self._candidates)
-            seconds = [
-                sum(table[c] for c in plan if not c.is_steady) for plan in (modelled, greedy)
-            ]
-            return self._finished(modelled, *seconds, measured=False)
-        self._measure(modelled)
-        self._measure(greedy)
+            best = min([first, *rivals[:1]], key=self._estimate)
+            seconds = self._estimate(best), self._estimate(greedy)
+            return self._finished(best, *seconds, measured=False)
+        self._measure(first)
+        if first is not modelled:
+            rivals = [r for r in rivals if self._total(r) < _OUTCLASSED * self._total(first)]
+        for rival in rivals:
+            self._measure(rival)
         chosen = self._tune(self._settle())
-        finalists = list({tuple(plan): plan for plan in (chosen, modelled, greedy)}.values())
-        finalists = [plan for plan in finalists if math.isfinite(self._total(plan))] or [chosen]
+        finalists = list({draft.chosen: draft for draft in (chosen, *rivals)}.values())
+        finalists = [draft for draft in finalists if math.isfinite(self._total(draft))] or [chosen]
         self._show("timing whole plans", chosen)
-        executables = [self._assembled(plan)[0] for plan in finalists]
+        executables = [self._assembled(draft)[0] for draft in finalists]
         self._backend.compile(code for executable in executables for code in executable.codes)
-        times = self._tuner.race(executables)
-        best = min(range(len(finalists)), key=times.__getitem__)
-        greedy_seconds = times[finalists.index(greedy)] if greedy in finalists else None
-        return self._finished(finalists[best], times[best], greedy_seconds, measured=True)
+        times = dict(zip(finalists, self._tuner.race(executables), strict=True))
+        best = min(times, key=times.__getitem__)
+        return self._finished(best, times[best], times.get(greedy), measured=True)
+
+    def _admit_patterns(self) -> bool:
+        """Add the patterns' kernels that stand a chance. The rest leave no trace on the layouts."""
+        stop_early = self._options.tune is None
+        contenders = self._contest.contenders(self._began, self._budget, stop_early)
+        if contenders:
+            sites = [site for entrant in contenders for site in entrant.sites]
+            values = self._values_with(v for site in sites for v in (*site.inputs, *site.outputs))
+            self._choices = self._choices.with_patterns(contenders, values)
+        return bool(contenders)
 
     @property
     def _deadline(self) -> float:
         return self._began + self._budget
 
-    def _extract(self, trust: float) -> list[Candidate]:
-        return self._extraction.best(self._costs.table(self._candidates, trust), _SOLVER_SECONDS)
+    def _extract(self, trust: float) -> _Draft:
+        return _Draft(self._choices, tuple(self._choices.best(self._costs, trust)))
 
-    def _total(self, plan: Sequence[Candidate]) -> float:
-        return sum(self._costs.of_candidate(c).seconds for c in plan if not c.is_steady)
+    def _total(self, draft: _Draft) -> float:
+        return sum(self._costs.of_candidate(c).seconds for c in draft.chosen if not c.is_steady)
 
-    def _uses(self, plan: Sequence[Candidate]) -> list[tuple[Tunable, int]]:
+    def _estimate(self, draft: _Draft) -> float:
+        """Like `_total`, with the model corrected by whatever is on record."""
+        return sum(self._costs.table([c for c in draft.chosen if not c.is_steady]).values())
+
+    def _uses(self, draft: _Draft) -> list[tuple[Tunable, int]]:
         """The kernels that each replay runs and how often, the costliest first."""
-        counts = collections.Counter(c.kernel for c in plan if c.kernel and not c.is_steady)
+        counts = collections.Counter(c.kernel for c in draft.chosen if c.kernel and not c.is_steady)
         return sorted(counts.items(), key=lambda use: -use[1] * self._costs.of(use[0]).seconds)
 
-    def _measure(self, plan: Sequence[Candidate]) -> bool:
+    def _measure(self, draft: _Draft) -> bool:
         """Time those of the plan's kernels that have no record. Returns whether there were any."""
         unmeasured = [
-            kernel for kernel, _ in self._uses(plan) if not self._costs.of(kernel).measured
+            kernel for kernel, _ in self._uses(draft) if not self._costs.of(kernel).measured
         ]
         if unmeasured:
-            self._show("measuring", plan)
+            self._show("measuring", draft)
             self._tuner.measure(unmeasured, self._deadline)
             self._costs.forget(unmeasured)
         return bool(unmeasured)
 
-    def _settle(self) -> list[Candidate]:
+    def _settle(self) -> _Draft:
         """Extract, and measure what that picks, until it picks nothing new."""
         for _ in range(_MEASURING_ROUNDS):
             if time.monotonic() > self._deadline:
@@ -115,7 +162,7 @@ class _Search:
                 return chosen
         return self._extract(_WARY)
 
-    def _tune(self, chosen: list[Candidate]) -> list[Candidate]:
+    def _tune(self, chosen: _Draft) -> _Draft:
         stop_early, is_promising = self._options.tune is None, True
         while is_promising and (now := time.monotonic()) < self._deadline:
             self._show("tuning", chosen)
@@ -127,37 +174,44 @@ class _Search:
                 break
         return self._settle() if self._tuner.trials else chosen
 
-    def _show(self, stage: str, plan: Sequence[Candidate]) -> None:
+    def _show(self, stage: str, draft: _Draft) -> None:
         elapsed, trials = time.monotonic() - self._began, self._tuner.trials
-        progress.report(progress.Progress(stage, trials, elapsed, self._budget, self._total(plan)))
+        progress.report(progress.Progress(stage, trials, elapsed, self._budget, self._total(draft)))
 
-    def _assembled(self, plan: Sequence[Candidate]) -> tuple[Executable, list[Candidate]]:
-        return assemble(self._problem, plan, self._costs.routine)
+    def _assembled(self, draft: _Draft) -> tuple[Executable, list[Candidate]]:
+        return assemble(draft.choices.problem, draft.chosen, self._costs.routine)
 
     def _finished(
-        self, chosen: Sequence[Candidate], seconds: float, greedy: float | None, *, measured: bool
-    ) -> tuple[Plan, Executable]:
-        executable, kernels = self._assembled(chosen)
-        outputs = sum(place.form.nbytes for place in executable.places if place.kind == "output")
-        distinct = len({candidate.kernel for candidate in self._candidates})
-        notes = [
-            f"E-graph: {self._report}.",
-            f"Extraction chose among {len(self._candidates)} candidates, {distinct} distinct.",
-            *([f"Fallback: {self._extraction.fallback}."] if self._extraction.fallback else []),
-        ]
-        plan = Plan(
-            device=self._backend.name,
-            kernels=tuple(self._planned(c) for c in kernels if not c.is_steady),
-            setup=tuple(self._planned(c) for c in kernels if c.is_steady),
-            peak_bytes=executable.arena_bytes + executable.scratch_bytes[1] + outputs,
-            seconds=seconds,
-            greedy_seconds=greedy,
-            measured=measured,
-            notes=tuple(notes),
-            trials=self._tuner.trials,
-            runner=functools.partial(self._backend.load, executable),
-        )
-        return plan, executable
+        self, draft: _Draft, seconds: float, greedy: float | None, *, measured: bool
+    ) -> Stored:
+        with contextlib.closing(Ledger(self._backend, self._options.settings)) as ledger:
+            verdicts = Verdicts(self._contest, draft.chosen, ledger)
+            executable, kernels = self._assembled(draft)
+            outputs = sum(
+                place.form.nbytes for place in executable.places if place.kind == "output"
+            )
+            candidates, fallback = draft.choices.candidates, draft.choices.extraction.fallback
+            distinct = len({candidate.kernel for candidate in candidates})
+            notes = [
+                f"E-graph: {self._report}.",
+                f"Extraction chose among {len(candidates)} candidates, {distinct} distinct.",
+                *([f"Fallback: {fallback}."] if fallback else []),
+                *verdicts.lines(self._patterns, self._backend.name, self._options.disable),
+            ]
+            plan = Plan(
+                device=self._backend.name,
+                kernels=tuple(self._planned(c) for c in kernels if not c.is_steady),
+                setup=tuple(self._planned(c) for c in kernels if c.is_steady),
+                peak_bytes=executable.arena_bytes + executable.scratch_bytes[1] + outputs,
+                seconds=seconds,
+                greedy_seconds=greedy,
+                measured=measured,
+                notes=tuple(notes),
+                trials=self._tuner.trials,
+                runner=functools.partial(self._backend.load, executable),
+            )
+            effort = effort_of(self._options) if verdicts.are_final else -1.0
+            return Stored(plan, executable, effort, verdicts.sightings(), verdicts.warnings())
 
     def _planned(self, candidate: Candidate) -> PlannedKernel:
         kernel, cost = candidate.kernel, self._costs.of_candidate(candidate)
@@ -172,6 +226,14 @@ class _Search:
                 lambda: f"# {candidate.name}\n{listing(generator.kernel(cost.schedule))}",
             )
         trace(Debug.SOURCE, lambda: f"// {candidate.name}\n{source}")
+        offer = next((e.offer for e in self._contest.entrants if e.offer is kernel), None)
         return PlannedKernel(
-            candidate.name, candidate.ops, self._backend.name, source, *cost, candidate.pattern
+            candidate.name,
+            candidate.ops,
+            self._backend.name,
+            source,
+            offer.shown(cost.schedule) if offer else cost.schedule,
+            cost.seconds,
+            cost.measured,
+            candidate.pattern,
         )

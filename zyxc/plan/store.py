@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import sys
+from collections.abc import Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +17,7 @@ from zyxc.backends.protocol import Backend
 from zyxc.graph.program import Program
 from zyxc.plan.options import Options
 from zyxc.plan.plan import Plan, PlannedKernel
+from zyxc.plan.sightings import Sighting
 
 _PACKAGE = Path(__file__).parents[1]
 _COMPILER = ("backends", "egraph", "graph", "kernel", "plan")
@@ -23,13 +26,22 @@ _COMPILER = ("backends", "egraph", "graph", "kernel", "plan")
 class Stored(NamedTuple):
     plan: Plan
     executable: Executable
-    budget: float  # the seconds of search that were asked for
+    effort: float  # of the search that found it; negative if that should be repeated
+    sightings: Sequence[Sighting]
+    warnings: Sequence[str]  # for each process that uses the plan
+
+
+def effort_of(options: Options) -> float:
+    """The seconds of search asked for. The default is more than none, and less than any other."""
+    return sys.float_info.min if options.tune is None else options.tune
 
 
 class PlanStore:
     """The one entry for a program. Its key covers the compiler's own source, so none goes stale."""
 
-    def __init__(self, program: Program, options: Options, backend: Backend, rules: str) -> None:
+    def __init__(
+        self, program: Program, options: Options, backend: Backend, rules: Sequence[str]
+    ) -> None:
         facts = (
             program.digest,
             backend.fingerprint,
@@ -53,17 +65,16 @@ class PlanStore:
         )
         for part in ("kernels", "setup"):
             about[part] = tuple(
-                PlannedKernel(
-                    **kernel | {"ops": tuple(kernel["ops"]), "source": sources[kernel["source"]]}
-                )
+                PlannedKernel(**_with_tuples(kernel) | {"source": sources[kernel["source"]]})
                 for kernel in about[part]
             )
         about["notes"] = tuple(about["notes"])
         plan = Plan(**about, runner=functools.partial(self._backend.load, executable))
-        return Stored(plan, executable, data["budget"])
+        sightings = list(map(Sighting.from_json, data["sightings"]))
+        return Stored(plan, executable, data["effort"], sightings, data["warnings"])
 
     def write(self, stored: Stored) -> None:
-        plan, executable, budget = stored
+        plan, executable, effort, sightings, warnings = stored
         about: dict[str, Any] = {f.name: getattr(plan, f.name) for f in fields(plan)}
         del about["runner"], about["trials"]
         sources: dict[str, int] = {}
@@ -76,9 +87,17 @@ class PlanStore:
             "plan": about,
             "executable": executable.to_json(),
             "sources": list(sources),
-            "budget": budget,
+            "effort": effort,
+            "sightings": [sighting.to_json() for sighting in sightings],
+            "warnings": warnings,
         }
         self._cache.write(self._key, json.dumps(data).encode())
+
+
+def _with_tuples(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {name: _with_tuples(value) for name, value in data.items()}
+    return tuple(map(_with_tuples, data)) if isinstance(data, list) else data
 
 
 @functools.cache

@@ -1,0 +1,93 @@
+"""Registering algebraic rewrites, from Python functions or from an egglog file."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from zyxc import egraph
+from zyxc.custom.patterns import require_name
+from zyxc.custom.registration import Registration
+from zyxc.custom.tracing import pattern_of
+from zyxc.egraph import Operand, Rewrite, RuleFile
+from zyxc.egraph.patterns import traced
+from zyxc.graph.interpreter import interpret
+from zyxc.graph.program import Program
+from zyxc.tune import samples
+from zyxc.tune.oracle import Example
+
+_DRAWS: dict[str, samples.Draw] = {
+    "small": samples.DYADIC["small"],
+    "positive": samples.DYADIC["positive"],
+    "normal": lambda random, shape: random.standard_normal(shape),
+    "wide": lambda random, shape: random.uniform(-20, 20, shape),
+}
+
+
+def register_rule(
+    name: str, lhs: Callable[..., Any], rhs: Callable[..., Any], example: Sequence[Any]
+) -> Registration:
+    """Let plans compute `rhs` wherever a graph computes `lhs`, if that is cheaper.
+
+    `example` is as for `register_pattern`. Raises ValueError if the two sides disagree on random
+    finite inputs, at the example's sizes and scalars or at others.
+
+    >>> import zyxc
+    >>> example = [zyxc.Tensor.ones(4)]
+    >>> zyxc.register_rule("unflip", lambda x: x.flip(0).flip(0), lambda x: x, example).remove()
+    """
+    require_name(name)
+    rewrite = Rewrite(pattern_of(name, lhs, example), pattern_of(name, rhs, example).trace)
+    for where, left, right in _sides(rewrite):
+        if mismatch := _disagreement(left, right):
+            raise ValueError(
+                f"the two sides of rule {name!r} disagree {where}: {mismatch}. "
+                "A rule must hold for all values, sizes and scalars; correct one side."
+            )
+    return _in_force(rewrite)
+
+
+def load_rules(path: str | os.PathLike[str]) -> Registration:
+    """Add the rules of an egglog file. Raises FormatError, with the line, if it is malformed."""
+    rules = egraph.read_rules(path)
+    egraph.verify_rules(rules)
+    return _in_force(rules)
+
+
+def _in_force(rules: Rewrite | RuleFile) -> Registration:
+    egraph.add_rules(rules)
+    return Registration(rules.names, functools.partial(egraph.remove_rules, rules))
+
+
+def _sides(rewrite: Rewrite) -> Iterator[tuple[str, Program, Program]]:
+    """Both sides at the example, and wherever else both accept their arguments."""
+    left, right = rewrite.pattern, rewrite.counterpart
+    yield "at its example", left.program, right.program
+    scalars = [each for each in left.example if not isinstance(each, Operand)]
+    others = [0.75 * scalar + 0.125 * order for order, scalar in enumerate(scalars, 1)]
+    grown = [
+        Operand(tuple(size + 3 * (size > 1) for size in shape), dtype)
+        for shape, dtype in left.operands
+    ]
+    variations = {f"for the shapes {[each.shape for each in grown]}": (grown, scalars)}
+    if scalars:
+        variations[f"for the scalars {others}"] = left.operands, others
+    for where, arguments in variations.items():
+        first, second = traced(left, *arguments), traced(right, *arguments)
+        if first and second:
+            yield where, first, second
+
+
+def _disagreement(left: Program, right: Program) -> str | None:
+    """A difference that neither side's rounding explains."""
+    for name, draw in _DRAWS.items():
+        first = Example(left, name, draw)
+        found = interpret(right, first.inputs)
+        if [each.shape for each in found] != [each.shape for each in first.expected]:
+            return "their shapes differ"
+        mismatch = first.mismatch(found)
+        if mismatch and Example(right, name, draw).mismatch(first.expected):
+            return mismatch
+    return None

@@ -1,0 +1,119 @@
+"""Telling what became of each pattern."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Sequence
+
+from zyxc.graph.node import form
+from zyxc.plan.candidates import Candidate
+from zyxc.plan.contest import Contest
+from zyxc.plan.costs import Cost
+from zyxc.plan.entrants import Entrant
+from zyxc.plan.plan import duration
+from zyxc.plan.registry import Offer, Registered
+from zyxc.plan.sightings import Sighting, answer_of
+from zyxc.tune.ledger import Ledger
+
+
+def why_left_out(entry: Registered, backend: str, disable: frozenset[str]) -> str | None:
+    if entry.name in disable:
+        return "disabled"
+    if backend == "reference":
+        return "skipped, since the reference backend runs no kernels"
+    if entry.backend not in (None, backend):
+        return f"skipped, since it is for the {entry.backend} backend and this is {backend}"
+    return None
+
+
+def unmatched(entry: Registered, backend: str, disable: frozenset[str]) -> str:
+    return f"Pattern {entry.name}: {why_left_out(entry, backend, disable) or 'no match'}"
+
+
+class Verdicts:
+    """How a contest ended, given the plan that was chosen."""
+
+    def __init__(self, contest: Contest, chosen: Sequence[Candidate], ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._contest = contest
+        self._uses = collections.Counter(candidate.kernel for candidate in chosen)
+        self._offers = {each: each.offer for each in contest.entrants if each.offer}
+
+    def lines(
+        self, entries: Iterable[Registered], backend: str, disable: frozenset[str]
+    ) -> list[str]:
+        lines = []
+        for entry in entries:
+            own = [each for each in self._contest.entrants if each.entry is entry]
+            told = [f"Pattern {entry.name}: {self._verdict(each)}" for each in own]
+            lines += told or [unmatched(entry, backend, disable)]
+        return lines
+
+    def warnings(self) -> list[str]:
+        messages = []
+        for entrant, offer in self._offers.items():
+            if rejection := self._rejection(offer):
+                is_left = self._contest.own(entrant).measured
+                messages.append(
+                    f"the kernel of pattern {entrant.entry.name!r} was rejected {_where(entrant)}: "
+                    f"{rejection}\n"
+                    + ("Its other settings compete." if is_left else "Generated code is used.")
+                )
+        return messages
+
+    def sightings(self) -> list[Sighting]:
+        return [
+            Sighting(
+                each.entry.name,
+                each.inputs,
+                each.scalars,
+                answer_of(each.offer),
+                tuple(map(dict, self._ledger.history(each.offer).seconds)) if each.offer else (),
+            )
+            for each in self._contest.entrants
+            if each.fits
+        ]
+
+    @property
+    def are_final(self) -> bool:
+        """False if a forced kernel could not be tried, through no fault of its own."""
+        forced = (offer for each, offer in self._offers.items() if each.entry.is_forced)
+        return all(self._ledger.history(o).seconds for o in forced if o.is_strict)
+
+    def _rejection(self, offer: Offer) -> str | None:
+        for point, reason in self._ledger.history(offer).reasons.items():
+            shown = offer.shown(dict(sorted(point)))
+            setting = ", ".join(f"{name}={value!r}" for name, value in shown.items())
+            return f"with {setting} it {reason}" if setting else f"it {reason}"
+        return None
+
+    def _verdict(self, entrant: Entrant) -> str:
+        offer, where = entrant.offer, _where(entrant)
+        if not entrant.fits:
+            return f"no match {where}, which broadcast unlike the example (see `any_broadcast`)"
+        if offer is None:
+            return f"refused by `when` {where}"
+        own, generated = self._contest.own(entrant), self._contest.generated(entrant)
+        times = f"{_time(own)} against {_time(generated)} for generated code"
+        uses, sites = self._uses[offer], len(entrant.sites)
+        if uses:
+            places = f" in {uses} of {sites} places" if sites > 1 else ""
+            return f"won{' by force' * entrant.entry.is_forced} {where}{places}: {times}"
+        if not own.measured and (rejection := self._rejection(offer)):
+            return f"rejected {where}: {rejection}"
+        if all(site.is_steady for site in entrant.sites) and not entrant.entry.is_forced:
+            return f"matched {where}, but that work is done once and not on each replay"
+        if not own.measured and offer.estimate(offer.guesses[0]) is None:
+            return f"matched {where}, but was not timed; freeze with a larger `tune`"
+        if own.seconds < generated.seconds:
+            return f"lost {where}: {times}, but the plan as a whole is faster without it"
+        return f"lost {where}: {times}"
+
+
+def _where(entrant: Entrant) -> str:
+    arguments = [*(form(*each) for each in entrant.inputs), *(f"{x:g}" for x in entrant.scalars)]
+    return f"at {', '.join(arguments)}"
+
+
+def _time(cost: Cost) -> str:
+    return f"{duration(cost.seconds)} {'measured' if cost.measured else 'modelled'}"
