@@ -1,6 +1,7 @@
 """A tensor compiler that plans whole training steps from measured kernels."""
 
 from zyxc import linalg, nn, optim
+from zyxc.custom.kernel.builder import Kernel
 from zyxc.custom.native import Binary, Source
 from zyxc.custom.patterns import register_pattern
 from zyxc.custom.rules import load_rules, register_rule
@@ -35,6 +36,7 @@ __all__ = [
     "FormatError",
     "FrozenTape",
     "GradientTape",
+    "Kernel",
     "LinAlgError",
     "SettingError",
     "ShapeError",
