@@ -27,6 +27,7 @@ _DEPTHS = (64, 128, 256, 384, 512, 768, 1024, 2048)
 _WIDTHS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
 _HEIGHTS = (64, 128, 256, 512, 1024)
 _FMA_LATENCY = 4
+_PREFETCH_RUN_BYTES = 128
 _BYTES_PER_SHARED_CYCLE = 16
 
 
@@ -122,7 +123,7 @@ class Contraction(Template):
                     "pack": pack,
                     "stage": stage,
                     "divide": divide,
-                    "unroll": 2,
+                    "unroll": 4,
                     "threads": threads,
                 }
 
@@ -201,11 +202,12 @@ class Contraction(Template):
             # work, so dividing columns sends the result from one core's cache to another's.
             by_rows = schedule["divide"] == BY_ROWS
             shared = roles.column.extent * depth if by_rows else height * depth
-            shared += 0 if by_rows else height * roles.column.extent // 2
+            shared += 0 if by_rows else height * roles.column.extent * len(self.computation.outputs)
             cycles += (threads - 1) * shared * roles.fold.dtype.itemsize / _BYTES_PER_SHARED_CYCLE
-        seconds = self.target.seconds(
-            cycles * volume(roles.outer), self._traffic, threads, tiling.busy
-        )
+        # Short runs of memory, far apart, defeat the hardware's prefetcher.
+        run = tiling.columns.size * roles.fold.dtype.itemsize
+        moved = self._traffic * (1 + (tiling.columns.number > 1) * _PREFETCH_RUN_BYTES / run)
+        seconds = self.target.seconds(cycles * volume(roles.outer), moved, threads, tiling.busy)
         if tiling.depth_parts > 1:
             parts = volume(self.computation.kept) * tiling.depth_parts * roles.fold.dtype.itemsize
             seconds += self.target.seconds(0, 3 * parts, threads)
@@ -220,7 +222,7 @@ class Contraction(Template):
         if step <= 64:
             return 1.0
         # Lines a power of two apart crowd into a few sets of the cache.
-        spread = max(64, int(step) & -int(step)) * min(tiling.block_depth, roles.depth[-1].extent)
+        spread = max(64, int(step) & -int(step)) * tiling.block_depth
         if spread <= self.target.level1_bytes:
             return 1.01
         return 1.1 if spread <= self.target.level2_bytes // 2 else 1.5

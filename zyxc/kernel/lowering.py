@@ -130,13 +130,11 @@ class _Lowering:
 
     def outputs(self, nodes: list[Node], targets: list[_Place]) -> Computation:
         frame = self._frame
-        self._value(nodes[0], frame.root)
-        outputs = [
-            Output(
-                _element(place, node, self._read_at[node]), self._value(node, self._read_at[node])
-            )
-            for node, place in zip(nodes, targets, strict=True)
-        ]
+        outputs = []
+        for node, place in zip(nodes, targets, strict=True):
+            # An output that no earlier one reads is a sibling of the root, and has its shape.
+            position = self._read_at.get(node, frame.root)
+            outputs.append(Output(_element(place, node, position), self._value(node, position)))
         return Computation(tuple(frame.kept), tuple(frame.reduced), tuple(outputs))
 
     def scatter(self, node: Node, place: _Place) -> Computation:

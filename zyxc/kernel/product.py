@@ -113,6 +113,8 @@ class Product:
         zero = builder.constant(0, fold.dtype, tiling.lanes)
         sums = [[builder.mutable(zero) for _ in range(0, width, zero.lanes)] for _ in range(height)]
         into_block = group.start + down - tiling.rows_at(depth.site).start
+        self._right.fetch_next_source(depth, into_block, across)
+        self._left.fetch_next_source(depth, group, down, across)
         for step in depth.steps(depth.site, tiling.schedule["unroll"]):
             rights = self._right.read(depth, step, across, width)
             self._right.fetch_next_block(depth, step, into_block, across)

@@ -139,7 +139,8 @@ class Rows(Template):
         if schedule["transpose"]:
             per_row -= lanes / 2
         for current in self._passes:
-            cycles = step_cycles(current.roots, current.outputs, vector, lanes)
+            innermost = None if along_rows else next(reversed(computation.reduced), None)
+            cycles = step_cycles(current.roots, current.outputs, vector, lanes, innermost)
             latency = 4 / schedule["unroll"] if current.folds else 0
             per_row += steps(computation.reduced) * max(cycles + len(current.folds) / 2, latency)
             per_row += 8 * len(current.folds) * along_rows

@@ -8,7 +8,6 @@ from zyxc.graph.ops import TRANSCENDENTAL, Op
 from zyxc.kernel.computation import (
     Apply,
     Computation,
-    Counter,
     Element,
     Expression,
     Fold,
@@ -17,7 +16,7 @@ from zyxc.kernel.computation import (
     Output,
     walk,
 )
-from zyxc.kernel.index import Variable
+from zyxc.kernel.index import Variable, ceil_div
 
 # The F32 functions that have a vector form. The others go to libm one element at a time.
 VECTOR_FUNCTIONS = frozenset(
@@ -82,34 +81,42 @@ def stride_along(element: Element, axis: Variable | None) -> int | None:
 
 
 def step_cycles(
-    values: Iterable[Expression], outputs: Iterable[Output], axis: Variable | None, lanes: int
+    values: Iterable[Expression],
+    outputs: Iterable[Output],
+    axis: Variable | None,
+    lanes: int,
+    innermost: Variable | None = None,
 ) -> float:
-    """Cycles to compute one vector along `axis` of `values` and `outputs`, their folds aside."""
-    outputs = list(outputs)
-    cycles = sum(1.0 if stride_along(o.target, axis) in (0, 1) else 1.5 * lanes for o in outputs)
-    return cycles + _cycles([*values, *(output.value for output in outputs)], axis, lanes)
+    """Cycles to compute one vector along `axis` of `values` and `outputs`, their folds aside.
 
+    What does not depend on the `innermost` loop, by default that axis, is lifted out of it.
+    """
+    outputs, innermost = list(outputs), innermost or axis
+    trips = ceil_div(innermost.extent, lanes if innermost is axis else 1) if innermost else 1
 
-def _cycles(values: list[Expression], axis: Variable | None, lanes: int) -> float:
-    cycles = 0.0
-    for expression in walk(values, lambda inner: isinstance(inner, Fold | Guarded)):
-        if not expression.axes or isinstance(expression, Fold):
-            continue
+    def cycles_of(roots: list[Expression]) -> float:
+        return sum(
+            own_cycles(each) / (1 if innermost in each.axes else trips)
+            for each in walk(roots, lambda inner: isinstance(inner, Fold | Guarded))
+            if each.axes
+        )
+
+    def own_cycles(expression: Expression) -> float:
         width = lanes if axis in expression.axes else 1
         if isinstance(expression, Element):
             stride = stride_along(expression, axis)
-            cycles += 0.5 if stride in (0, 1) else width * (1.0 if stride else 3.0)
-        elif isinstance(expression, Apply):
-            cycles += _operation_cycles(expression, width)
-        elif isinstance(expression, Guarded | Counter):
-            is_regular = axis is None or all(i.stride(axis) is not None for i in expression.indices)
-            cycles += 0.7 if is_regular else 3.0 * width
-            if isinstance(expression, Guarded):
-                sides = [
-                    _cycles([side], axis, lanes) for side in (expression.inside, expression.outside)
-                ]
-                cycles += max(sides) if is_regular else sum(sides)
-    return cycles
+            return 0.5 if stride in (0, 1) else width * (1.0 if stride else 3.0)
+        if isinstance(expression, Apply):
+            return _operation_cycles(expression, width)
+        is_regular = axis is None or all(i.stride(axis) is not None for i in expression.indices)
+        cycles = (0.7 if is_regular else 3.0 * width) * bool(expression.indices)
+        if isinstance(expression, Guarded):
+            sides = [cycles_of([side]) for side in (expression.inside, expression.outside)]
+            cycles += max(sides) if is_regular else sum(sides)
+        return cycles
+
+    stores = sum(1.0 if stride_along(o.target, axis) in (0, 1) else 1.5 * lanes for o in outputs)
+    return stores + cycles_of([*values, *(output.value for output in outputs)])
 
 
 def _operation_cycles(operation: Apply, lanes: int) -> float:

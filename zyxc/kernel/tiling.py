@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from zyxc.kernel.computation import Computation, Element, Expression, Fold, walk
-from zyxc.kernel.index import Variable, ceil_div, fixed, volume
+from zyxc.kernel.index import Index, Variable, ceil_div, fixed, volume
 from zyxc.kernel.nest import Blocks, Share, Span
 from zyxc.kernel.site import Site
 from zyxc.kernel.target import Target, balance, stride_along
@@ -115,6 +115,13 @@ class Tiling:
 
     def columns_at(self, site: Site) -> Span:
         return self.columns.span(site.axes[self.column_block])
+
+    def tile_among(self, rows: int, down: Index, across: Index) -> Share:
+        """Which tile this is among those that cover `rows` of a block."""
+        panels = self.columns.size // self.width
+        return Share(
+            down // self.height * panels + across // self.width, rows // self.height * panels
+        )
 
     @property
     def busy(self) -> float:

@@ -19,7 +19,7 @@ from zyxc.tune.tunable import Generated, Tunable
 
 @dataclass(eq=False)
 class Candidate:
-    """Reads stored values and stores others. It runs at the position of its last output."""
+    """Reads stored values and stores others. It runs at `position` in the trace's order."""
 
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
@@ -30,9 +30,11 @@ class Candidate:
     is_greedy: bool = False
     covers: Sequence[Node] = ()  # the values that no other kernel has to compute, given this one
     pattern: str | None = None
+    position: int = -1  # by default, that of its last output
 
     def __post_init__(self) -> None:
-        self.position = max(value.serial for value in self.outputs)
+        if self.position < 0:
+            self.position = max(value.serial for value in self.outputs)
 
     @property
     def ops(self) -> tuple[str, ...]:
@@ -99,18 +101,32 @@ def find_candidates(
 
 
 def _fused(values: Values, kernels: Kernels, region: Region, is_greedy: bool) -> Candidate:
-    # Inputs go in the order of their first use, which is the same wherever a layer repeats.
-    read = set(region.inputs)
-    used = (source for member in reversed(region.members) for source in member.inputs)
-    inputs = tuple(dict.fromkeys(source for source in used if source in read))
+    # Copied in the order of use, not of the trace, so that a layer is the same wherever it repeats.
+    read, copies, inputs = set(region.inputs), dict[Node, Node](), list[Node]()
+
+    def copied(node: Node) -> Node:
+        if node not in copies:
+            inputs.extend([node] * (node in read))
+            copies[node] = node.over(() if node in read else tuple(map(copied, node.inputs)))
+        return copies[node]
+
+    roots = list(map(copied, (region.form, *region.outputs[1:])))
     # Only a product has a use for knowing that an operand is steady: it packs it once.
     product = next(filter(is_product, region.members), None)
     reused = values.reused_by(product) if product else ()
     packs = product and region.outputs[0] not in values.steady
-    steady = [value for value in inputs if packs and (value in values.steady or value in reused)]
-    program = Program.capture(inputs, (region.form, *region.outputs[1:]), steady=steady)
+    steady = [
+        copies[value] for value in inputs if packs and (value in values.steady or value in reused)
+    ]
+    program = Program.capture([copies[value] for value in inputs], roots, steady=steady)
     layouts = tuple(values.layouts[value] for value in (*inputs, *region.outputs))
     piece, offsets = without_offsets(Piece(program, layouts))
     return Candidate(
-        inputs, region.outputs, region.members, kernels.of(piece), offsets, is_greedy=is_greedy
+        tuple(inputs),
+        region.outputs,
+        region.members,
+        kernels.of(piece),
+        offsets,
+        is_greedy=is_greedy,
+        position=region.outputs[0].serial,
     )

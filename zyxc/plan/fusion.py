@@ -28,10 +28,12 @@ class Liberty(enum.IntFlag):
     STORE = enum.auto()  # take in a shared producer, and store it for its other users
     RECOMPUTE = enum.auto()  # take in a cheap shared producer, and leave it to the others too
     STAGE = enum.auto()  # compute or pad a product's operand while packing it
+    EARLY = enum.auto()  # also compute and store the root's later siblings
+    LATE = enum.auto()  # take in a producer that a sibling's kernel could have stored
 
 
 EVERY_LIBERTY = Liberty(sum(Liberty))
-SINGLE_USE = Liberty.PRODUCT | Liberty.REDUCTION | Liberty.STAGE
+SINGLE_USE = Liberty.PRODUCT | Liberty.REDUCTION | Liberty.STAGE | Liberty.LATE
 
 
 class _Reach(enum.IntFlag):
@@ -49,7 +51,7 @@ _EXACTLY = _Reach(0)
 @dataclass(frozen=True)
 class Region:
     form: Node  # the root, as this region computes it
-    outputs: tuple[Node, ...]  # the root's value, then the interior values that are stored
+    outputs: tuple[Node, ...]  # the root's value, its siblings, and interior values that are stored
     inputs: tuple[Node, ...]
     members: tuple[Node, ...]  # latest first
 
@@ -100,22 +102,29 @@ class _Growth:
         self._has_product = False
         self._reads: dict[Node, dict[Position, _Reach]] = {}
         self._readers: dict[Node, list[Node]] = {}
-        self._depths = {form: 0}
+        siblings = values.siblings.get(value, []) if form is value else []
+        self._siblings = siblings if allowed & Liberty.EARLY else []
+        self.taken |= Liberty.EARLY if self._siblings else Liberty(0)
+        self._depths = dict.fromkeys([form, *self._siblings], 0)
         self._waiting: list[tuple[int, Node]] = []
         # For members: where the value is first needed outside, unless this kernel stores it.
-        self._outside = {value: _INSIDE}
+        self._outside = dict.fromkeys([value, *self._siblings], _INSIDE)
         self._stored: dict[Node, Position] = {}
         self._operations = self._read_count = 0
 
     def region(self) -> Region:
-        members, inputs = [self._form], []
-        self._read_operands(self._form, self._frame.root, _EXACTLY)
+        members, inputs = [*reversed(self._siblings), self._form], []
+        for root in members:
+            self._reads[root], self._readers[root] = {}, []
+        for root in members:
+            self._read_operands(root, self._frame.root, _EXACTLY)
         while self._waiting:
             _, node = heapq.heappop(self._waiting)
             (members if self._take(node) else inputs).append(node)
         levels = {*self._frame.kept}, {*self._frame.kept, *self._frame.reduced}
         stored = [node for node, at in self._stored.items() if variables_of(at) in levels]
-        return Region(self._form, (self._value, *stored), tuple(reversed(inputs)), tuple(members))
+        outputs = (self._value, *self._siblings, *stored)
+        return Region(self._form, outputs, tuple(reversed(inputs)), tuple(members))
 
     def _take(self, node: Node) -> bool:
         values, reads = self._values, self._reads[node]
@@ -165,6 +174,7 @@ class _Growth:
         is_row = reach == _Reach.REPEATEDLY and self._frame.is_row(node, position)
         reach = _EXACTLY if is_row else reach
         needs = Liberty.STAGE if reach & _Reach.AS_OPERAND else Liberty(0)
+        needs |= Liberty.LATE if node in self._values.later_siblings else Liberty(0)
         if node.op in (Op.REDUCE, Op.CONTRACT):
             if reach & ~_Reach.PARTLY or self._has_product:
                 return False

@@ -11,6 +11,7 @@ from zyxc.egraph import Alternatives
 from zyxc.graph.node import Node, ancestors
 from zyxc.graph.ops import ELEMENTWISE, VIEWS, Op
 from zyxc.plan.layout import choose_layouts
+from zyxc.plan.siblings import find_siblings
 
 AT_THE_END = 1 << 62  # the position at which a program's results are used
 _FREE_OPERATIONS = 12
@@ -60,6 +61,9 @@ class Values:
             for side, operand in enumerate(value.inputs)
         )
         self._is_result = set(self.results)
+        needed = [value for value in alternatives.values if value in self.needed]
+        self.siblings = find_siblings(needed, self.users, self._is_result, self.free)
+        self.later_siblings = {value for later in self.siblings.values() for value in later}
 
     def reused_by(self, product: Node) -> set[Node]:
         """What `product` reads just as many others do, like the weights of an unrolled loop."""
