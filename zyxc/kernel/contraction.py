@@ -146,7 +146,7 @@ class Contraction(Template):
             # Rows that are read in place each take an address register, and a way of the cache.
             crowding = 1 + 0.04 * max(0, rows - 6)
             issue = max(rows * vectors, rows + vectors, 2 * _FMA_LATENCY) / 2
-            return crowding * (issue + 0.04 * (rows + 2 * vectors))
+            return crowding * (issue + 0.03 * rows + 0.2 * vectors)
 
         return sum(
             cycles(height, width) * down * across
@@ -181,7 +181,10 @@ class Contraction(Template):
 
         cycles = depth * self._tile_cycles(roles, schedule["rows"], schedule["vectors"])
         if schedule["pack"] == IN_PLACE:
-            cycles *= self._conflicts(roles, tiling, widest_stride(roles.right, roles.depth[-1]))
+            stride = widest_stride(roles.right, roles.depth[-1])
+            # Vectors that straddle cache lines take two loads each.
+            cycles *= self._conflicts(roles, tiling, stride) * (1.15 if stride % lanes else 1)
+            cycles += tiling.rows.number * depth * across
         elif schedule["pack"] == BY_BLOCK:
             cycles += tiling.rows.number * depth * across * pack
         elif not roles.is_right_steady:

@@ -30,7 +30,7 @@ class Names:
 
     def __call__(self, thing: Value | Variable) -> str:
         if thing not in self._names:
-            stem = thing.name if isinstance(thing, Variable) else "v"
+            stem = f"{thing.name}_" if isinstance(thing, Variable) else "v"
             self._names[thing] = f"{stem}{len(self._names)}"
         return self._names[thing]
 

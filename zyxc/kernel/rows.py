@@ -19,6 +19,7 @@ from zyxc.kernel.site import Site, Tile
 from zyxc.kernel.target import balance, step_cycles, stride_along, traffic
 from zyxc.kernel.template import Built, Schedule, Template
 
+_PREFETCH_RUN = 32  # elements
 _SQUARE_OPERATIONS = 640  # the most that a transposed square may unroll to by default
 
 
@@ -45,7 +46,7 @@ class Rows(Template):
         )
         return {
             "vector": tuple(range(max(1, choices))),
-            "unroll": (1, 2, 4, 8),
+            "unroll": (1, 2, 4, 8, 16),
             "transpose": (0, 1),
             "threads": self._thread_counts,
             "split": (0, 1) if can_split else (0,),
@@ -101,16 +102,23 @@ class Rows(Template):
         size = len(self.computation.expressions)
         unroll = 4 if size <= 24 else 2 if size <= 48 else 1
         space = self.space
-        for vector, threads, split, transpose in itertools.product(
-            reversed(space["vector"]), space["threads"], space["split"], (0, 1)
+        for vector, threads, split, transpose, is_wide in itertools.product(
+            reversed(space["vector"]), space["threads"], space["split"], (0, 1), (False, True)
         ):
-            yield {
+            schedule = {
                 "vector": vector,
                 "unroll": unroll if self.computation.folds else 1,
                 "transpose": transpose * (size * self.lanes <= _SQUARE_OPERATIONS),
                 "threads": threads,
                 "split": split,
             }
+            if is_wide and self._goes_down_columns(schedule):
+                schedule["unroll"] *= 4
+            yield schedule
+
+    def _goes_down_columns(self, schedule: Schedule) -> bool:
+        computation = self.computation
+        return self._vector(schedule) in computation.kept and volume(computation.reduced) > 64
 
     def _outer(self, schedule: Schedule) -> list[Variable]:
         vector = self._vector(schedule)
@@ -144,11 +152,11 @@ class Rows(Template):
             latency = 4 / schedule["unroll"] if current.folds else 0
             per_row += steps(computation.reduced) * max(cycles + len(current.folds) / 2, latency)
             per_row += 8 * len(current.folds) * along_rows
-        moved = traffic(computation)
-        if vector and not along_rows and volume(computation.reduced) > 64:
-            # Going down a column, a strip that is narrower than the row defeats the prefetcher.
+        moved: float = traffic(computation)
+        if vector and self._goes_down_columns(schedule):
+            # A strip that is narrower than the row defeats the prefetcher.
             strip = lanes * schedule["unroll"]
-            moved *= 1 if strip >= vector.extent else 2
+            moved *= 1 if strip >= vector.extent else 1 + _PREFETCH_RUN / strip
         count, parts = self._division(schedule)
         cut = computation.reduced[0] if schedule["split"] else vector
         parts = (
