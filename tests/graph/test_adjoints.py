@@ -8,6 +8,7 @@ from zyxc.graph import build
 from zyxc.graph.adjoints import ADJOINTS
 from zyxc.graph.dtypes import DType
 from zyxc.graph.gradients import gradients, with_gradient
+from zyxc.graph.node import ancestors
 from zyxc.graph.ops import BITWISE, COMPARISONS, LEAVES, Op
 
 STEP = 1e-6
@@ -18,7 +19,7 @@ WITHOUT_GRADIENT |= LEAVES | BITWISE | COMPARISONS
 
 
 def gradient_of(target, sources):
-    return gradients(target, sources, lambda _: False)
+    return gradients(target, sources, ancestors([target]))
 
 
 def scalar_loss(results):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from zyxc.graph.adjoints import ADJOINTS
-from zyxc.graph.node import Node, ancestors
+from zyxc.graph.node import Node
 from zyxc.graph.ops import Op
 
 # (gradient of the result, the result, its sources...) -> a gradient or None for each source
@@ -16,34 +16,27 @@ def with_gradient(value: Node, sources: Sequence[Node], rule: GradientRule) -> N
     return Node(Op.CUSTOM_GRADIENT, (value, *sources), value.shape, value.dtype, rule)
 
 
-def gradients(target: Node, sources: Sequence[Node], stop: Callable[[Node], bool]) -> list[Node]:
-    """The gradient of the sum of `target` for each source, not looking behind a `stop` node."""
-    history = [node for node in ancestors([target], stop) if not stop(node)]
-    influenced = set(sources)
+def gradients(target: Node, sources: Sequence[Node], history: Sequence[Node]) -> list[Node]:
+    """The gradient of the sum of `target` for each source, through `history`, oldest first."""
+    influenced, path = set(sources), []
     for node in history:
-        if node.dtype.is_float and not influenced.isdisjoint(_differentiable_inputs(node)):
+        inputs = _differentiable_inputs(node)
+        if node.dtype.is_float and not influenced.isdisjoint(inputs):
             influenced.add(node)
+            path.append((node, inputs))
 
     totals = {target: target.like(1)}
-    for node in reversed(history):
+    for node, inputs in reversed(path):
         if node not in totals:
             continue
-        wanted = [
-            (position, source)
-            for position, source in enumerate(_differentiable_inputs(node))
-            if source in influenced
-        ]
-        if not wanted:
-            continue
-        if node.op is Op.CUSTOM_GRADIENT:
-            by_rule = node.attr(totals[node], node, *node.inputs[1:])
-            parts = [by_rule[position] for position, _ in wanted]
-        else:
-            parts = [ADJOINTS[node.op](totals[node], node, position) for position, _ in wanted]
-        for (_, source), part in zip(wanted, parts, strict=True):
-            if part is not None:
-                assert (part.shape, part.dtype) == (source.shape, source.dtype), (node, part)
-                totals[source] = totals[source] + part if source in totals else part
+        total, adjoint = totals[node], ADJOINTS.get(node.op)
+        by_rule = node.attr(total, node, *inputs) if node.op is Op.CUSTOM_GRADIENT else ()
+        for position, source in enumerate(inputs):
+            if source in influenced:
+                part = adjoint(total, node, position) if adjoint else by_rule[position]
+                if part is not None:
+                    assert part.shape == source.shape and part.dtype is source.dtype, (node, part)
+                    totals[source] = totals[source] + part if source in totals else part
     return [totals.get(source) or source.like(0) for source in sources]
 
 

@@ -151,14 +151,17 @@ def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None)
     """`roots` and all that they depend on, oldest first, not looking behind a `stop` node."""
     seen = set(roots)
     waiting = list(seen)
-    while waiting:
-        node = waiting.pop()
+    for node in waiting:
         if stop is None or not stop(node):
             for source in node.inputs:
                 if source not in seen:
                     seen.add(source)
                     waiting.append(source)
-    return sorted(seen, key=attrgetter("serial"))
+    return by_age(waiting)
+
+
+def by_age(nodes: Iterable[Node]) -> list[Node]:
+    return sorted(nodes, key=attrgetter("serial"))
 
 
 def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +23,11 @@ class Instruction(NamedTuple):
     shape: Shape
     dtype: DType
     attr: Any
+
+
+_instruction: Callable[[tuple[Any, ...]], Instruction] = functools.partial(
+    tuple.__new__, Instruction
+)
 
 
 class Check(NamedTuple):
@@ -55,30 +61,44 @@ class Program:
         outputs: Iterable[Node],
         updates: Mapping[Node, Node] | None = None,
         steady: Iterable[Node] = (),
+        between: Iterable[Node] | None = None,
     ) -> Program:
-        """The program that computes `outputs` and `updates` from any nodes as `inputs`."""
+        """The program that computes `outputs` and `updates` from any nodes as `inputs`.
+
+        A caller that already has the nodes `between` the two, oldest first, saves a walk.
+        """
         outputs, updates = list(outputs), updates or {}
         slots = {node: slot for slot, node in enumerate(inputs)}
+        if between is None:
+            walked = ancestors([*outputs, *updates.values()], slots.__contains__)
+            between = itertools.filterfalse(slots.__contains__, walked)
         positions = dict(slots)
         # Plain tuples hash like Instructions, and are quicker to make for the repeats.
         numbered: dict[tuple[Any, ...], int] = {
             (Op.INPUT, (), node.shape, node.dtype, slot): slot for slot, node in enumerate(inputs)
         }
         checks: dict[Check, None] = {}
-        for node in ancestors([*outputs, *updates.values()], slots.__contains__):
-            if node in slots:
+        for node in between:
+            op, sources = node.op, node.inputs
+            if op in MARKERS:
+                positions[node] = positions[sources[0]]
+                if op is Op.CHECK:
+                    _, failed, *details = (positions[source] for source in sources)
+                    checks[Check(node.attr, failed, tuple(details))] = None
                 continue
-            operands = tuple([positions[source] for source in node.inputs])
-            if node.op in MARKERS:
-                positions[node] = operands[0]
-                if node.op is Op.CHECK:
-                    checks[Check(node.attr, operands[1], operands[2:])] = None
+            # A loop that opens a tape each step spends its time here, so the usual cases are apart.
+            operands: tuple[int, ...]
+            if len(sources) == 2:
+                operands = positions[sources[0]], positions[sources[1]]
+            elif len(sources) == 1:
+                operands = (positions[sources[0]],)
             else:
-                assert node.op is not Op.DATA, "every DATA node must be an input"
-                key = (node.op, operands, node.shape, node.dtype, node.attr)
-                positions[node] = numbered.setdefault(key, len(numbered))
+                assert op is not Op.DATA, "every DATA node must be an input"
+                operands = tuple([positions[source] for source in sources]) if sources else ()
+            key = (op, operands, node.shape, node.dtype, node.attr)
+            positions[node] = numbered.setdefault(key, len(numbered))
         return cls(
-            tuple(map(Instruction._make, numbered)),
+            tuple(map(_instruction, numbered)),
             len(inputs),
             tuple(positions[node] for node in outputs),
             tuple(checks),

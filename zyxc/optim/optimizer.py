@@ -15,7 +15,7 @@ from zyxc.graph.memory import copied
 from zyxc.graph.node import form
 from zyxc.optim.groups import RATE, RATE_NAMES, Options, ParameterGroup
 from zyxc.optim.saved import MEMBERSHIP, Saved, parsed, setting_key, state_key
-from zyxc.tensor.handle import as_state, from_array
+from zyxc.tensor.handle import as_state, from_array, original
 from zyxc.tensor.tape import tensors_in
 from zyxc.tensor.tensor import Tensor
 
@@ -125,7 +125,7 @@ class Optimizer(abc.ABC):
     def update(self, parameters: Any, gradients: Sequence[Tensor | None]) -> None:
         """Take one step on a module or a list of tensors. A gradient of None skips its tensor."""
         pairs = _paired(parameters, gradients)
-        slots = self._slots_of([parameter for parameter, _ in pairs])
+        slots = self._slots_of([original(parameter) for parameter, _ in pairs])
         assigns = list(_advanced_counts(slots))
         counts = {id(steps): value for steps, value in assigns}
         shared: dict[tuple[int, int, DType], Sequence[Tensor]] = {}

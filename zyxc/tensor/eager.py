@@ -7,6 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 from zyxc.errors import ZyxcError
 from zyxc.graph import build
@@ -23,7 +24,8 @@ PENDING_LIMIT = 1024
 # Below this many element operations, NumPy is done before a compiler would have started.
 _WORTH_COMPILING = 1 << 22
 _MULTIPLY_ADDS_PER_OPERATION = 32
-_COST_NOTHING = LEAVES | VIEWS | MARKERS
+_PASS_ON = VIEWS | MARKERS
+_COST_NOTHING = LEAVES | _PASS_ON
 
 # Held while a replay updates state in place, and by whoever is about to read state.
 state_lock = threading.RLock()
@@ -34,13 +36,52 @@ os.register_at_fork(
 )
 
 
-class _Thread(threading.local):
+_Cells: TypeAlias = list[weakref.ref[Cell]]
+
+
+class _Waiting(threading.local):
+    """This thread's lazy tensors, by the serial of the node that each pointed at when it came."""
+
     def __init__(self) -> None:
-        self.lazy: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
-        self.related: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
+        self.single: dict[int, _Cells] = {}
+        self.groups: dict[int, _Cells] = {}
+        self._room = PENDING_LIMIT
+
+    def add(self, cell: Cell) -> None:
+        serial = cell._node.serial
+        sharing = self.single.get(serial)
+        others = [each for each in sharing if each() is not None] if sharing else []
+        self.single[serial] = [*others, weakref.ref(cell)]
+        self._count(1)
+
+    def add_group(self, cells: Sequence[Cell]) -> None:
+        group = list(map(weakref.ref, cells))
+        self.groups.update((cell._node.serial, group) for cell in cells)
+        self._count(len(cells))
+
+    def _count(self, added: int) -> None:
+        """Sweep out what is dead or has moved on, whenever the tables have about doubled."""
+        self._room -= added
+        if self._room < 0:
+            self.single, self.groups = (
+                {cell._node.serial: table[cell._node.serial] for cell in _current(table, table)}
+                for table in (self.single, self.groups)
+            )
+            self._room = PENDING_LIMIT + len(self.single) + len(self.groups)
 
 
-_thread = _Thread()
+_waiting = _Waiting()
+
+
+def _current(table: dict[int, _Cells], serials: Iterable[int]) -> list[Cell]:
+    """The tensors filed under `serials` that still point where they did."""
+    lists = {id(cells): cells for cells in map(table.get, list(serials)) if cells}
+    return [
+        cell
+        for cells in lists.values()
+        for reference in cells
+        if (cell := reference()) is not None and table.get(cell._node.serial) is cells
+    ]
 
 
 def is_known(node: Node) -> bool:
@@ -50,27 +91,31 @@ def is_known(node: Node) -> bool:
 def defer(cell: Cell) -> None:
     """Leave `cell` lazy, unless too much is now waiting on it."""
     node = cell._node
-    _thread.lazy[id(cell)] = cell
-    if node.pending > PENDING_LIMIT and node.op not in _COST_NOTHING:
+    if node.op is Op.DATA:
+        return
+    _waiting.add(cell)
+    if node.pending > PENDING_LIMIT:
         # The running figure counts shared ancestors once per path, so count properly first.
-        waiting = ancestors([node], _is_leaf)
-        node.pending = sum(source.pending if _is_leaf(source) else 1 for source in waiting)
-        if node.pending > PENDING_LIMIT // 2:
+        waiting = ancestors([node])
+        node.pending = sum(1 if source.inputs else source.pending for source in waiting)
+        if node.op not in _COST_NOTHING:
+            weight = node.pending
+        else:
+            # Computing a view pays only if it ends a long chain, and repeats none of its data.
+            held = sum(each.size for each in waiting if each.op not in _PASS_ON)
+            weight = len(waiting) if node.size <= held else 0
+        if weight > PENDING_LIMIT // 2:
             realize([cell])
 
 
-def _is_leaf(node: Node) -> bool:
-    return not node.inputs
-
-
-def defer_together(cells: Iterable[Cell]) -> None:
-    """Compute `cells` along with whatever is needed next, since they share most of their work."""
-    for cell in cells:
-        _thread.lazy[id(cell)] = _thread.related[id(cell)] = cell
+def defer_together(cells: Sequence[Cell]) -> None:
+    """Compute all of `cells` when one is needed, since they share most of their work."""
+    _waiting.add_group(cells)
 
 
 def realize_all() -> None:
-    realize(list(_thread.lazy.values()))
+    tables = _waiting.single, _waiting.groups
+    realize([cell for table in tables for cell in _current(table, table)])
 
 
 def realize(cells: Sequence[Cell]) -> None:
@@ -78,14 +123,10 @@ def realize(cells: Sequence[Cell]) -> None:
     wanted = [cell._node for cell in cells if not is_known(cell._node)]
     others: list[Cell] = []
     if wanted:
-        related = [cell for cell in _thread.related.values() if not on_open_tape(cell._node)]
-        for cell in related:
-            del _thread.related[id(cell)]
-        passed = set(ancestors(wanted, is_known))
-        others = related + [
-            cell for cell in _thread.lazy.values() if cell._node in passed and _has_work(cell._node)
-        ]
-        if others:
+        passed = [node.serial for node in ancestors(wanted, is_known) if node.value is None]
+        others = [cell for cell in _current(_waiting.single, passed) if _has_work(cell._node)]
+        others += _current(_waiting.groups, passed)
+        if not {cell._node for cell in others} <= {*wanted}:
             # A failed check in a value that nobody asked for must not surface here.
             with contextlib.suppress(ZyxcError, IndexError, ValueError, ZeroDivisionError):
                 _compute([*wanted, *(cell._node for cell in others)])
@@ -94,20 +135,19 @@ def realize(cells: Sequence[Cell]) -> None:
         node = cell._node
         if node.value is not None and node.op is not Op.DATA and not on_open_tape(node):
             repoint(cell, build.data(node.value, node.device))
-            _thread.lazy.pop(id(cell), None)
 
 
 def _has_work(node: Node) -> bool:
     while node.op in MARKERS:
         node = node.inputs[0]
-    return node.op not in _COST_NOTHING
+    return node.op not in _COST_NOTHING or node.op is Op.CONCAT
 
 
 def arrays_of(nodes: Sequence[Node]) -> list[Array]:
     """The arrays of `nodes`, which no replay overwrites for as long as the nodes are held."""
     _compute(nodes)
     with state_lock:
-        return [build.contents(node) for node in nodes]
+        return list(map(build.contents, nodes))
 
 
 def _compute(nodes: Iterable[Node]) -> None:

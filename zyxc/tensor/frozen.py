@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,20 +24,24 @@ from zyxc.tensor.trace import Trace
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
 
+_current_node = attrgetter("_node")
+
 
 class FrozenTape:
     """A compiled step. `Tape.freeze` makes one."""
 
-    def __init__(self, trace: Trace, options: Options) -> None:
-        self.plan: Plan = plan_for(trace.program(), options)
+    def __init__(self, trace: Trace, device: str | None = None, **options: Any) -> None:
+        placed = device or trace.device
+        resolved = Options.resolve(device=placed, **options)
+        self.plan: Plan = plan_for(trace.program(), resolved)
         self._trace = trace
         self._runner = self.plan.runner()
-        self._device = options.device
+        self._device = placed and resolved.device
         self._inputs = trace.placeholders[: trace.input_count]
-        self._state = list(enumerate(trace.state, trace.input_count))
-        self._held = list(enumerate(trace.held, trace.input_count + len(trace.state)))
-        # Holding a node keeps other tapes from overwriting it, so a new value means a new node.
-        self._bound: list[Node | None] = [None] * len(trace.placeholders)
+        # The node last bound for each held and each state tensor. Holding a node keeps other tapes
+        # from overwriting it, so a new value means a new node.
+        self._held: list[Node | None] = [None] * len(trace.held)
+        self._state: list[Node | None] = [None] * len(trace.state)
         self._lock = threading.RLock()
 
     def explain(self) -> str:
@@ -64,22 +69,20 @@ class FrozenTape:
             )
         if thread.open:
             return self._record(inputs)
-        runner, bound = self._runner, self._bound
+        held, state = self._trace.held, self._trace.state
         with self._lock:
             # Keeping the nodes until the end stops this run from overwriting its own input.
-            kept = [self._bind_input(slot, value) for slot, value in enumerate(inputs)]
+            kept = list(map(self._bind_input, range(len(inputs)), inputs))
             with eager.state_lock:
-                if changed := [
-                    (at, cell) for at, cell in self._held if cell._node is not bound[at]
-                ]:
-                    self._bind_held(changed)
-                if self._state:
-                    for slot, cell in self._state:
-                        if cell._node is not bound[slot] or _holders(cell) != _UNSHARED:
-                            self._take_over(slot, cell)
-                    results = runner.run()
-            if not self._state:
-                results = runner.run()
+                if held and list(map(_current_node, held)) != self._held:
+                    self._bind_held()
+                if state:
+                    is_bound = list(map(_current_node, state)) == self._state
+                    if not is_bound or max(_holders(self._state)) > _UNSHARED:
+                        self._take_over_state()
+                    results = self._runner.run()
+            if not state:
+                results = self._runner.run()
             del kept
         return [view_of(build.data(result, self._device)) for result in results]
 
@@ -97,20 +100,25 @@ class FrozenTape:
         self._runner.bind(slot, _conforming(slot, expected, value))
         return None
 
-    def _bind_held(self, changed: list[tuple[int, Cell]]) -> None:
-        eager.realize([cell for _, cell in changed])
-        for slot, cell in changed:
-            self._runner.bind(slot, build.contents(cell._node))
-            self._bound[slot] = cell._node
+    def _bind_held(self) -> None:
+        held = self._trace.held
+        eager.realize(held)
+        for at, node in enumerate(map(_current_node, held)):
+            if node is not self._held[at]:
+                slot = len(self._inputs) + len(self._state) + at
+                self._runner.bind(slot, build.contents(node))
+                self._held[at] = node
 
-    def _take_over(self, slot: int, cell: Cell) -> None:
-        """Move a state tensor's value into memory that nothing else refers to."""
-        if not eager.is_known(cell._node):
-            eager.realize(self._trace.state)
-        array = copied(build.contents(cell._node), cell._node.dtype)
-        self._runner.bind(slot, array)
-        self._bound[slot] = node = build.data(array, cell._node.device)
-        repoint(cell, node)
+    def _take_over_state(self) -> None:
+        """Move each value of the state into memory that only its tensor refers to."""
+        state = self._trace.state
+        eager.realize(state)
+        for at, (cell, holders) in enumerate(zip(state, _holders(self._state), strict=True)):
+            if cell._node is not self._state[at] or holders > _UNSHARED:
+                array = copied(build.contents(cell._node), cell._node.dtype)
+                self._runner.bind(len(self._inputs) + at, array)
+                repoint(cell, build.data(array, cell._node.device))
+                self._state[at] = cell._node
 
     def _record(self, inputs: Sequence[Any]) -> list[Tensor]:
         """Replay onto the open tape, which can then differentiate and freeze this step too."""
@@ -152,16 +160,15 @@ def _mismatch(slot: int, expected: Node, value: Handle | Array) -> Exception:
     return DTypeError(message + "cast it, or freeze again for this dtype")
 
 
-def _holders(cell: Cell) -> int:
-    return sys.getrefcount(cell._node)
+def _holders(nodes: list[Node | None]) -> list[int]:
+    return list(map(sys.getrefcount, nodes))
 
 
 def _count_unshared() -> int:
     """What `_holders` gives for a node that only its tensor and one frozen tape refer to."""
     cell = Cell()
     cell._node = build.data(np.empty(0))
-    bound = [cell._node]
-    return _holders(cell) + len(bound) - 1
+    return _holders([cell._node])[0]
 
 
 _UNSHARED = _count_unshared()

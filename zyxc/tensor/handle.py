@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import numbers
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -20,6 +22,9 @@ from zyxc.tensor.recording import Cell, note_read, repoint, thread
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
+
+# Looking a member up on an enum is slow, and every op passes through here.
+_DATA, _ALIAS = Op.DATA, Op.ALIAS
 
 
 class Handle(Cell):
@@ -39,6 +44,8 @@ class Handle(Cell):
             node.device = canonical_device(device)
         self._node = node
         self._born = node.serial
+        if node.inputs:
+            _note_result(self)
 
     @property
     def shape(self) -> Shape:
@@ -72,13 +79,18 @@ class Handle(Cell):
             )
         elif not isinstance(value, Handle):
             value = Handle(value, self.dtype if isinstance(value, list | tuple) else None)
-        if (value.shape, value.dtype) != (self.shape, self.dtype):
+        old, new = self._node, value._node
+        if new.shape != old.shape or new.dtype is not old.dtype:
             error = ShapeError if value.shape != self.shape else DTypeError
             raise error(
                 f"assign keeps shape and dtype, but the tensor is {form(self.shape, self.dtype)} "
                 f"and the value is {form(value.shape, value.dtype)}; reshape or cast the value"
             )
-        assign(self, node_of(value))
+        node = node_of(value)
+        if old.device not in (None, node.device):
+            node = build.alias(node)
+            node.device = old.device
+        assign(self, node)
         return self
 
     def realize(self) -> Self:
@@ -99,7 +111,7 @@ class Handle(Cell):
 
     def item(self) -> Any:
         """The only element, as a Python scalar."""
-        if self._node.size != 1:
+        if math.prod(self._node.shape) != 1:
             raise ShapeError(
                 f"item needs exactly one element, but the shape is {self.shape}; "
                 "reduce or index the tensor first, or use tolist()"
@@ -114,7 +126,7 @@ class Handle(Cell):
     def _settled(self) -> Node:
         if thread.open:
             note_read(node_of(self))
-        if self._node.op is not Op.DATA:
+        if self._node.op is not _DATA:
             eager.realize([self])
         return self._node
 
@@ -168,7 +180,7 @@ def node_of(tensor: Cell) -> Node:
     """The node that an op reads for `tensor`. Every op must get its operands through this."""
     recordings = thread.open
     node = tensor._node
-    if not recordings or (node.serial > recordings[-1].start and node.op is not Op.DATA):
+    if not recordings or (node.serial > recordings[-1].start and node.op is not _DATA):
         return node
     if node.pending > eager.PENDING_LIMIT and node.serial < recordings[0].start:
         eager.realize([tensor])
@@ -178,15 +190,24 @@ def node_of(tensor: Cell) -> Node:
     return node
 
 
+def original(tensor: Tensor) -> Tensor:
+    """The tensor by whose identity to file state about `tensor`, which under jit is a stand-in."""
+    found = thread.open[0].originals.get(id(tensor)) if thread.open else None
+    if not isinstance(found, Handle.tensor_class):
+        return tensor
+    node_of(found)  # The trace now holds for this very tensor alone.
+    return found
+
+
 def assign(tensor: Cell, node: Node) -> None:
     """Point `tensor` at `node`, and let every open tape know."""
-    if thread.open:
+    if recordings := thread.open:
         node_of(tensor)
-        for recording in thread.open:
+        for recording in recordings:
             recording.note_assign(tensor)
-        node = build.alias(node)
-    repoint(tensor, node)
-    if not thread.open and node.op is not Op.DATA:
+        repoint(tensor, build.alias(node))
+    else:
+        repoint(tensor, node)
         eager.defer(tensor)
 
 
@@ -200,15 +221,20 @@ def view_of(node: Node) -> Tensor:
 
 def wrap(node: Node) -> Tensor:
     """The tensor that an op returns for `node`."""
-    if not thread.open:
-        tensor = view_of(node)
-        eager.defer(tensor)
-        return tensor
     # An op that changed nothing hands back another tensor's source: an older node, or the alias
     # by which that tensor has just entered the tape.
-    if next_serial() != node.serial + 1 or node.op is Op.ALIAS:
+    if thread.open and (next_serial() != node.serial + 1 or node.op is _ALIAS):
         node = build.alias(node)
-    return view_of(node)
+    tensor = view_of(node)
+    _note_result(tensor)
+    return tensor
+
+
+def _note_result(tensor: Cell) -> None:
+    if not (recordings := thread.open):
+        eager.defer(tensor)
+    elif (returned := recordings[0].returned) is not None:
+        returned.append(weakref.ref(tensor))
 
 
 def from_array(array: Array, device: str | None = None) -> Tensor:

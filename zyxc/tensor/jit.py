@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import functools
+import gc
+import threading
 import types
-from collections.abc import Callable, Iterable
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeAlias, TypeVar, overload
 
-from zyxc.errors import DTypeError
+from zyxc.errors import DTypeError, ZyxcWarning
 from zyxc.graph.node import Node
 from zyxc.plan import Options
 from zyxc.tensor.frozen import FrozenTape
-from zyxc.tensor.handle import assign, view_of
+from zyxc.tensor.handle import assign, node_of, view_of
 from zyxc.tensor.outline import Outline, filled, outline_of, require_plain
 from zyxc.tensor.recording import Cell, Recording, thread
-from zyxc.tensor.trace import close, roll_back
+from zyxc.tensor.trace import close
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_Arguments: TypeAlias = tuple[Outline, Outline]
+
+_NO_KEYWORDS = outline_of({}, {})
 
 
 @overload
@@ -60,17 +67,24 @@ class _Version:
     assumptions: list[tuple[object, str, object]]
     looked_at: list[tuple[Cell, Node]]
 
-    def holds_for(self, tensors: list[Tensor]) -> bool:
-        pinned = self.pinned
-        for at, tensor in enumerate(tensors):
-            if pinned[at] is not tensor if at in pinned else id(tensor) in self.reached:
+    def holds_for(self, tensors: dict[int, Tensor]) -> bool:
+        free: Iterable[int] = tensors
+        if self.pinned:
+            given = list(tensors.values())
+            if any(given[at] is not cell for at, cell in self.pinned.items()):
                 return False
-        if any(getattr(owner, name) != was for owner, name, was in self.assumptions):
+            free = [key for at, key in enumerate(tensors) if at not in self.pinned]
+        for owner, name, was in self.assumptions:
+            if getattr(owner, name) != was:
+                return False
+        if self.looked_at and any(cell._node is not node for cell, node in self.looked_at):
             return False
-        return all(cell._node is node for cell, node in self.looked_at)
+        return self.reached.isdisjoint(free)
 
     def call(self, tensors: list[Tensor]) -> Any:
-        outputs = self.frozen._run([t for at, t in enumerate(tensors) if at not in self.pinned])
+        pinned = self.pinned
+        inputs = [t for at, t in enumerate(tensors) if at not in pinned] if pinned else tensors
+        outputs = self.frozen._run(inputs)
         for target in reversed(self.targets):
             assign(tensors[target] if isinstance(target, int) else target, outputs.pop()._node)
         return filled(self.result, outputs)
@@ -85,56 +99,85 @@ class Jitted(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self._function: Callable[..., R] = function
         self._options = options
-        self._versions: dict[Outline, list[_Version]] = {}
+        self._versions: dict[_Arguments, list[_Version]] = {}
+        self._set_up: set[_Arguments] = set()  # whose last trace made state, and was used only once
+        # While it is traced, the function's state points at values that are yet to be rolled back.
+        self._lock = threading.RLock()
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., R]:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        tensors: dict[int, Tensor] = {}
+        arguments = (
+            outline_of(args, tensors),
+            outline_of(kwargs, tensors) if kwargs else _NO_KEYWORDS,
+        )
+        given = list(tensors.values())
         if thread.open:
-            return self._function(*args, **kwargs)
-        tensors: list[Tensor] = []
-        arguments = outline_of((args, kwargs), tensors)
-        try:
-            versions = self._versions.get(arguments)
-        except TypeError as error:
-            raise DTypeError(
-                f"jit compiles once per value of each argument that is no tensor, but got an "
-                f"{error}; pass tensors, hashable values, or lists, tuples and dicts of them"
-            ) from None
-        version = next((v for v in versions or () if v.holds_for(tensors)), None)
-        if version is None:
-            version, made_state = self._trace(arguments, tensors)
-            # What a first call made and updated is state to later calls, which need a new trace.
-            kept = [] if made_state and versions is None else [version, *(versions or ())]
-            self._versions[arguments] = kept[: self._VERSIONS_KEPT]
-        result: R = version.call(tensors)
+            return self._called(arguments, given)
+        with self._lock:
+            try:
+                versions = self._versions.get(arguments, ())
+            except TypeError as error:
+                raise DTypeError(
+                    f"jit compiles once per value of each argument that is no tensor, but got an "
+                    f"{error}; pass tensors, hashable values, or lists, tuples and dicts of them"
+                ) from None
+            for version in versions:
+                if version.holds_for(tensors):
+                    break
+            else:
+                version = self._new_version(arguments, given)
+            result: R = version.call(given)
         return result
 
-    def _trace(self, arguments: Outline, tensors: list[Tensor]) -> tuple[_Version, bool]:
+    def _called(self, arguments: _Arguments, tensors: list[Tensor]) -> R:
+        args, kwargs = (filled(outline, tensors) for outline in arguments)
+        return self._function(*args, **kwargs)
+
+    def _new_version(self, arguments: _Arguments, tensors: list[Tensor]) -> _Version:
+        version, kept_tensors = self._trace(arguments, tensors)
+        if kept_tensors and arguments not in self._set_up:
+            # What a first call makes and keeps is state to later calls, which need a new trace.
+            self._set_up.add(arguments)
+            return version
+        if kept_tensors:
+            warnings.warn(
+                "a function under jit keeps a new tensor on every call, which its replays cannot "
+                "do. Update the tensor that it keeps with assign(), or return the new one.",
+                ZyxcWarning,
+                stacklevel=3,
+            )
+        self._set_up.discard(arguments)
+        older = self._versions.get(arguments, [])
+        self._versions[arguments] = [version, *older][: self._VERSIONS_KEPT]
+        return version
+
+    def _trace(self, arguments: _Arguments, tensors: list[Tensor]) -> tuple[_Version, bool]:
+        """A version for this call, and whether tensors that the call made outlive it."""
         pinned: dict[int, Cell] = {}
         while True:
             stand_ins = [t if at in pinned else view_of(t._node) for at, t in enumerate(tensors)]
-            args, kwargs = filled(arguments, stand_ins)
             recording = Recording()
+            recording.originals = dict(zip(map(id, stand_ins), tensors, strict=True))
+            recording.returned = []
             try:
-                outputs: list[Tensor] = []
-                result = outline_of(self._function(*args, **kwargs), outputs)
-                require_plain(result)
-                reached = {at: t for at, t in enumerate(tensors) if id(t) in recording.entries}
+                result, outputs = _taken_apart(self._called(arguments, stand_ins))
+                reached = {at: t for at, t in enumerate(tensors) if recording.entered_as(t)}
                 if reached.keys() <= pinned.keys():
+                    kept_tensors = _any_alive(recording.returned)
                     inputs = [t for at, t in enumerate(stand_ins) if at not in pinned]
                     trace = close(recording, outputs, inputs, given=())
                     break
             finally:
                 recording.stop()
-                roll_back(recording)
+                recording.roll_back()
             # An argument was also reached by another name, so no stand-in will do for it.
             pinned |= reached
         positions = {id(tensor): at for at, tensor in enumerate(stand_ins)}
-        options = {**self._options, "device": self._options.get("device") or trace.device}
         version = _Version(
-            frozen=FrozenTape(trace, Options.resolve(**options)),
+            frozen=FrozenTape(trace, **self._options),
             result=result,
             pinned=pinned,
             reached=set(map(id, (*trace.state, *trace.held, *trace.looked_at))),
@@ -142,4 +185,21 @@ class Jitted(Generic[P, R]):
             assumptions=list(recording.assumptions.values()),
             looked_at=[(cell, cell._node) for cell in trace.looked_at],
         )
-        return version, bool(trace.restarted)
+        return version, kept_tensors or bool(trace.restarted)
+
+
+def _taken_apart(result: Any) -> tuple[Outline, list[Tensor]]:
+    """The outline of a result and its values, without the tensors that the function returned."""
+    tensors: dict[int, Tensor] = {}
+    outline = outline_of(result, tensors)
+    require_plain(outline)
+    return outline, [view_of(node_of(tensor)) for tensor in tensors.values()]
+
+
+def _any_alive(references: Sequence[weakref.ref[Cell]]) -> bool:
+    def is_any_left() -> bool:
+        return any(reference() is not None for reference in references)
+
+    if is_any_left():
+        gc.collect()
+    return is_any_left()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -19,29 +19,29 @@ if TYPE_CHECKING:
 # (kind, details, parts). Equal outlines stand for values that differ only in their tensors' data.
 Outline: TypeAlias = tuple[str, Any, tuple["Outline", ...]]
 
+_SEQUENCES = (list, tuple)
 _PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, np.generic)
 
 
-def outline_of(value: Any, tensors: list[Tensor]) -> Outline:
-    """The outline of `value`. Its tensors and arrays are added to `tensors`, each once."""
-    if isinstance(value, np.ndarray):
-        value = Handle.tensor_class(value)
+def outline_of(value: Any, tensors: dict[int, Tensor]) -> Outline:
+    """The outline of `value`. Its tensors and arrays are added to `tensors`, by their ids."""
     if isinstance(value, Handle.tensor_class):
-        position = next((at for at, known in enumerate(tensors) if known is value), len(tensors))
-        if position == len(tensors):
-            tensors.append(value)
-        node = value._node
+        key, node = id(value), value._node
+        position = list(tensors).index(key) if key in tensors else len(tensors)
+        tensors[key] = value
         return "tensor", (position, node.shape, node.dtype, node.device), ()
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return "sequence", type(value), tuple([outline_of(item, tensors) for item in value])
     if isinstance(value, dict):
         return "dict", tuple(value), tuple([outline_of(item, tensors) for item in value.values()])
+    if isinstance(value, np.ndarray):
+        return outline_of(Handle.tensor_class(value), tensors)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return "dataclass", _Prototype(value), (outline_of(fields, tensors),)
+        return "dataclass", _Prototype(value, fields), (outline_of(fields, tensors),)
     # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but each traces differently.
-    if isinstance(value, float):
-        return "float", (type(value), value.hex()), ()
+    if isinstance(value, float | np.floating):
+        return "float", (type(value), float(value).hex()), ()
     return "other", (type(value), value), ()
 
 
@@ -57,7 +57,7 @@ def filled(outline: Outline, tensors: Sequence[Tensor]) -> Any:
     if kind == "dict":
         return dict(zip(details, items, strict=True))
     if kind == "dataclass":
-        return details.with_fields(items[0])
+        return _with_fields(details.instance, items[0])
     return details(*items) if hasattr(details, "_fields") else details(items)
 
 
@@ -73,11 +73,11 @@ def require_plain(outline: Outline) -> None:
         require_plain(part)
 
 
-@dataclasses.dataclass(eq=False)
 class _Prototype:
     """A dataclass instance that compares by its class, since its fields are outlined apart."""
 
-    instance: Any
+    def __init__(self, instance: Any, fields: Iterable[str]) -> None:
+        self.instance = _with_fields(instance, dict.fromkeys(fields))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Prototype) and type(other.instance) is type(self.instance)
@@ -85,8 +85,9 @@ class _Prototype:
     def __hash__(self) -> int:
         return hash(type(self.instance))
 
-    def with_fields(self, fields: dict[str, Any]) -> Any:
-        instance = copy.copy(self.instance)
-        for name, value in fields.items():
-            object.__setattr__(instance, name, value)
-        return instance
+
+def _with_fields(instance: Any, fields: dict[str, Any]) -> Any:
+    instance = copy.copy(instance)
+    for name, value in fields.items():
+        object.__setattr__(instance, name, value)
+    return instance

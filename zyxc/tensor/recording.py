@@ -6,14 +6,15 @@ import math
 import sys
 import threading
 import weakref
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from zyxc.graph import build
-from zyxc.graph.node import Node, next_serial
+from zyxc.graph.node import Node, by_age, next_serial
 from zyxc.graph.ops import Op
 
-_PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
+_DATA = Op.DATA
+_LIBRARIES = ("zyxc", "numpy")
 
 
 class Cell:
@@ -28,23 +29,23 @@ class Cell:
 class Entry(NamedTuple):
     """A tensor whose value entered the tape from outside, as `node`."""
 
-    cell: Cell
+    cell: weakref.ref[Cell]
     node: Node
 
 
 class Assignment(NamedTuple):
-    """A tensor assigned on the tape, as it pointed and as the tape saw it before that."""
+    """A tensor assigned on the tape, and where it pointed before that."""
 
     cell: weakref.ref[Cell]
     before: Node
-    seen: Node
 
 
 class Read(NamedTuple):
     """A value that Python looked at, and may have branched on."""
 
     node: Node
-    place: str
+    file: str
+    line: int
 
 
 class _Thread(threading.local):
@@ -53,8 +54,7 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-_alive: weakref.WeakSet[Recording] = weakref.WeakSet()
-_alive_lock = threading.RLock()
+_alive: set[weakref.ref[Recording]] = set()
 
 
 class Recording:
@@ -63,90 +63,165 @@ class Recording:
     def __init__(self) -> None:
         self.start = next_serial()
         self.end = math.inf
-        self.entries: dict[int, Entry] = {}
-        self.assignments: list[Assignment] = []
+        self.is_rolled_back = False
         self.reads: list[Read] = []
         self.assumptions: dict[tuple[int, str], tuple[object, str, object]] = {}
+        # For jit: the tensor behind each stand-in by its id, and every tensor that an op returned.
+        self.originals: dict[int, Cell] = {}
+        self.returned: list[weakref.ref[Cell]] | None = None
+        self._entries: dict[int, Entry] = {}
+        self._older: list[Cell] = []
         self._boundary: set[Node] = set()
-        self._past: dict[int, tuple[weakref.ref[Cell], list[Node]]] = {}
-        self._stack = thread.open
-        self.resume()
-        with _alive_lock:
-            _alive.add(self)
+        self._assignments: dict[Node, Assignment] = {}  # by the tensor's first value on the tape
+        self._past: dict[int, tuple[weakref.ref[Cell], dict[Node, None]]] = {}
+        self._pauses: list[tuple[float, int]] = []
+        self._join_thread()
+        _alive.add(weakref.ref(self, _alive.discard))
 
     @property
     def is_open(self) -> bool:
         return self.end == math.inf
 
-    def resume(self) -> None:
-        self.end = math.inf
+    def _join_thread(self) -> None:
         self._stack = thread.open
         self._stack.append(self)
         self._stack.sort(key=lambda recording: recording.start)
+
+    def resume(self) -> None:
+        self._pauses.append((self.end, next_serial()))
+        self.end = math.inf
+        self._join_thread()
 
     def stop(self) -> None:
         if self.is_open:
             self.end = next_serial()
             self._stack.remove(self)
 
+    def _covers(self, serial: int) -> bool:
+        return self.start < serial < self.end and not (
+            self._pauses and any(stopped < serial < resumed for stopped, resumed in self._pauses)
+        )
+
     def made(self, node: Node) -> bool:
-        return self.start < node.serial < self.end and node.op is not Op.DATA
+        return node.op is not _DATA and self._covers(node.serial)
+
+    def missed(self, cell: Cell) -> bool:
+        """Whether `cell` was computed only after this tape ended."""
+        serial = cell._node.serial
+        return serial > self.start and not self._covers(serial) and not self.values_of(cell)
+
+    def history(self, roots: Iterable[Node]) -> tuple[list[Node], list[Node]]:
+        """What `roots` take as plain values, and what they compute from those; oldest first."""
+        # This is `ancestors` without a call for each node, since every step of a loop pays for it.
+        start, boundary = self.start, self._boundary
+        seen = set(roots)
+        leaves, computed, waiting = [], [], list(seen)
+        for node in waiting:
+            if node.serial < start or node in boundary or node.op is _DATA:
+                leaves.append(node)
+                continue
+            computed.append(node)
+            for source in node.inputs:
+                if source not in seen:
+                    seen.add(source)
+                    waiting.append(source)
+        return by_age(leaves), by_age(computed)
 
     def is_boundary(self, node: Node) -> bool:
         """Whether `node` is a plain value to this tape, whatever lies behind it."""
-        return node in self._boundary or node.serial < self.start or node.op is Op.DATA
+        return node in self._boundary or node.serial < self.start or node.op is _DATA
 
     def enter(self, cell: Cell, node: Node) -> Node:
         """The node that stands for `cell` on this tape, given the one on the enclosing tape."""
         if self.made(cell._node):
             return node
-        entry = self.entries.get(id(cell))
-        if entry is None:
-            entry = self.entries[id(cell)] = Entry(cell, build.alias(node))
-            self._boundary.add(entry.node)
-        return entry.node
+        entered = self.entered_as(cell)
+        if entered is None:
+            entered = build.alias(node)
+            self._entries[id(cell)] = Entry(weakref.ref(cell), entered)
+            self._boundary.add(entered)
+            # A tensor that is made and dropped on the tape is no state, even if it is assigned.
+            if cell._node.serial < self.start:
+                self._older.append(cell)
+        return entered
+
+    def entered_as(self, cell: Cell) -> Node | None:
+        entry = self._entries.get(id(cell))
+        return entry.node if entry and entry.cell() is cell else None
+
+    def entered(self) -> dict[Node, Cell]:
+        """The live tensors that came from outside, by the node that stands for each."""
+        entries = self._entries.values()
+        return {node: cell for owner, node in entries if (cell := owner()) is not None}
 
     def values_of(self, cell: Cell) -> list[Node]:
         """Every node that has stood for `cell` on this tape, oldest first."""
-        entered = [self.entries[id(cell)].node] if id(cell) in self.entries else []
-        return [*entered, *self._past_of(cell), *filter(self.made, [cell._node])]
+        entered, past, node = self.entered_as(cell), self._past_of(cell), cell._node
+        values = [entered, *past] if entered else [*past]
+        if self.made(node) and node not in past:
+            values.append(node)
+        return values
 
-    def missed(self, cell: Cell) -> bool:
-        """Whether `cell` was computed only after this tape ended."""
-        return cell._node.serial > self.end and not self.values_of(cell)
-
-    def note_assign(self, cell: Cell) -> None:
-        if len(values := self.values_of(cell)) == 1:
-            self.assignments.append(Assignment(weakref.ref(cell), cell._node, values[0]))
-
-    def _past_of(self, cell: Cell) -> list[Node]:
-        owner, nodes = self._past.get(id(cell), (None, []))
-        return nodes if owner and owner() is cell else []
+    def _past_of(self, cell: Cell) -> dict[Node, None]:
+        past = self._past.get(id(cell))
+        return past[1] if past and past[0]() is cell else {}
 
     def remember(self, cell: Cell) -> None:
         if self.made(cell._node):
-            self._past[id(cell)] = weakref.ref(cell), [*self._past_of(cell), cell._node]
+            past = self._past_of(cell)
+            past[cell._node] = None
+            self._past[id(cell)] = weakref.ref(cell), past
+
+    def note_assign(self, cell: Cell) -> None:
+        first = self.entered_as(cell) or next(iter(self._past_of(cell)), cell._node)
+        if first not in self._assignments:
+            self._assignments[first] = Assignment(weakref.ref(cell), cell._node)
+
+    def assigned(self) -> dict[Node, Cell]:
+        """The live tensors that the tape gives a new value, by the first value it saw of each."""
+        return {
+            first: cell
+            for first, (owner, _) in self._assignments.items()
+            if (cell := owner()) is not None and len(self.values_of(cell)) > 1
+        }
+
+    def roll_back(self) -> None:
+        """Undo the assigns. This tape still knows their values, and to others they never were."""
+        if self.is_rolled_back:
+            return
+        self.is_rolled_back = True
+        others = [recording for recording in _living() if recording.start < self.start]
+        for owner, before in self._assignments.values():
+            if (cell := owner()) is not None:
+                self.remember(cell)
+                cell._node = before
+                for past in (recording._past_of(cell) for recording in others):
+                    for node in list(filter(self.made, past)):
+                        del past[node]
+
+
+def _living() -> Iterator[Recording]:
+    return filter(None, [reference() for reference in tuple(_alive)])
 
 
 def repoint(cell: Cell, node: Node) -> None:
     """Point `cell` at `node`, leaving its old value a gradient source on the tapes that made it."""
-    if cell._node.op is not Op.DATA:
-        with _alive_lock:
-            for recording in list(_alive):
-                recording.remember(cell)
+    if cell._node.op is not _DATA:
+        for recording in _living():
+            recording.remember(cell)
     cell._node = node
 
 
 def on_open_tape(node: Node) -> bool:
-    return bool(thread.open) and thread.open[0].made(node)
+    return any(recording.made(node) for recording in thread.open)
 
 
 def note_read(node: Node) -> None:
     frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame = frame.f_back
     for recording in thread.open:
-        recording.reads.append(Read(node, f"{frame.f_code.co_filename}:{frame.f_lineno}"))
+        recording.reads.append(Read(node, frame.f_code.co_filename, frame.f_lineno))
 
 
 def assume(owner: object, name: str, value: Any) -> None:

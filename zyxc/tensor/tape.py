@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from zyxc.errors import DTypeError, TapeError
 from zyxc.graph import build
 from zyxc.graph.gradients import gradients
-from zyxc.graph.node import Node, ancestors, form
+from zyxc.graph.node import Node, form
 from zyxc.graph.ops import Op
 from zyxc.graph.program import Program
 from zyxc.plan import Options, run_once
@@ -17,7 +18,7 @@ from zyxc.tensor import eager
 from zyxc.tensor.frozen import FrozenTape
 from zyxc.tensor.handle import Handle, node_of, view_of
 from zyxc.tensor.recording import Recording, repoint, thread
-from zyxc.tensor.trace import assigned_cells, close, roll_back
+from zyxc.tensor.trace import close
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -39,7 +40,7 @@ class Tape:
         """Each thing is a tensor, a list of them, or an object with `get_params()`."""
         given = tensors_in(things, "Tape")
         self._given: dict[int, Tensor] = {}
-        self._is_spent = False
+        self._differentiated: list[weakref.ref[Tensor]] = []  # targets and their gradients
         self._recording = Recording()
         self.extend(given)
 
@@ -61,7 +62,8 @@ class Tape:
     def _end(self) -> None:
         if self._recording.is_open:
             self._recording.stop()
-            eager.defer_together(assigned_cells(self._recording))
+            live = [tensor for each in self._differentiated if (tensor := each()) is not None]
+            eager.defer_together([*live, *self._recording.assigned().values()])
 
     def add(self, tensor: Tensor) -> None:
         """Give the tape one more tensor: a default input of `freeze`, or state if assigned."""
@@ -73,10 +75,9 @@ class Tape:
     def gradient(self, target: Tensor, sources: Any) -> list[Tensor]:
         """The gradient of `target`, summed if it is no scalar, for each tensor in `sources`."""
         wanted = tensors_in(sources, "gradient")
-        for role, tensor in [("target", target), *(("source", source) for source in wanted)]:
-            if not isinstance(tensor, Handle) or not tensor.dtype.is_float:
-                found = form(tensor.shape, tensor.dtype) if isinstance(tensor, Handle) else tensor
-                raise DTypeError(f"gradient needs a float tensor as {role}, got {found}; cast it")
+        _require_float("target", target)
+        for source in wanted:
+            _require_float("source", source)
         recording = self._recording
         was_open = recording.is_open
         if recording.missed(target):
@@ -90,37 +91,40 @@ class Tape:
             recording.resume()
         try:
             root = known[-1] if known else node_of(target)
-            used = set(ancestors([root], recording.is_boundary) if _any_assigned(histories) else [])
+            leaves, computed = recording.history([root])
+            used = {*leaves, *computed} if any(len(each) > 1 for each in histories) else set()
             nodes = [
                 root if source is target else _latest_used(history or [node_of(source)], used)
                 for source, history in zip(wanted, histories, strict=True)
             ]
-            results = gradients(root, nodes, recording.is_boundary)
+            results = gradients(root, nodes, computed)
             found_gradients = [view_of(build.alias(result)) for result in results]
         finally:
             if not was_open:
                 recording.stop()
-        eager.defer_together(found_gradients)
+        if was_open:
+            self._differentiated += map(weakref.ref, (target, *found_gradients))
+        eager.defer_together(found_gradients if was_open else [target, *found_gradients])
         return found_gradients
 
     def realize(self, outputs: Any = ()) -> list[Tensor]:
         """End the recording, compute `outputs` and the assigns by one plan, and return them."""
         wanted = tensors_in(outputs, "realize")
         recording = self._recording
-        was_open, self._is_spent = recording.is_open, True
+        was_open = recording.is_open
         recording.stop()
         if thread.open:  # An enclosing tape is recording all this, and will run it.
             return wanted
-        cells = [cell for cell in (*wanted, *assigned_cells(recording)) if cell._node.inputs]
+        cells = [cell for cell in (*wanted, *recording.assigned().values()) if cell._node.inputs]
         nodes = [cell._node for cell in cells]
-        leaves = list(filter(recording.is_boundary, ancestors(nodes, recording.is_boundary)))
+        leaves, computed = recording.history(nodes)
         try:
             options = Options.resolve(device=next((n.device for n in nodes if n.device), None))
             inputs = eager.arrays_of([_behind_aliases(leaf) for leaf in leaves])
-            results = run_once(Program.capture(leaves, nodes), inputs, options)
+            results = run_once(Program.capture(leaves, nodes, between=computed), inputs, options)
         except BaseException:
             if was_open:
-                roll_back(recording)
+                recording.roll_back()
             raise
         for cell, node, result in zip(cells, nodes, results, strict=True):
             repoint(cell, build.data(result, node.device))
@@ -140,30 +144,27 @@ class Tape:
 
         `inputs` are the tensors that each replay replaces; by default those given to the tape,
         less the ones it assigns. `tune` bounds the search in seconds, and `disable` names rules
-        and patterns to leave out.
+        and patterns to leave out. A tape can be frozen again, with other arguments.
         """
         recording = self._recording
-        if self._is_spent or (not recording.is_open and assigned_cells(recording)):
+        assigned = recording.assigned().values()
+        if assigned and not (recording.is_open or recording.is_rolled_back):
             raise TapeError(
-                "freeze: this tape has ended and its assigns are settled; "
-                "call freeze once, inside the `with` block of a new tape"
+                "freeze: this tape has ended and its assigns have happened; "
+                "call freeze inside the `with` block, in place of realize"
             )
-        self._is_spent = True
         try:
             given = list(self._given.values())
             if inputs is None:
-                assigned = set(map(id, assigned_cells(recording)))
-                inputs = [tensor for tensor in given if id(tensor) not in assigned]
+                state = set(map(id, assigned))
+                inputs = [tensor for tensor in given if id(tensor) not in state]
             wanted, replaced = tensors_in(outputs, "freeze"), tensors_in(inputs, "freeze")
             trace = close(recording, wanted, replaced, given)
         finally:
             recording.stop()
-            roll_back(recording)
+            recording.roll_back()
         trace.warn_of_local_state()
-        options = Options.resolve(
-            device=device or trace.device, tune=tune, disable=disable, precision=precision
-        )
-        return FrozenTape(trace, options)
+        return FrozenTape(trace, device=device, tune=tune, disable=disable, precision=precision)
 
 
 def tensors_in(things: Any, name: str) -> list[Tensor]:
@@ -179,11 +180,16 @@ def tensors_in(things: Any, name: str) -> list[Tensor]:
             f"{name} takes tensors, lists of them and objects with get_params(), "
             f"got {type(things).__name__}; wrap data in Tensor(...)"
         )
-    return [tensor for thing in things for tensor in tensors_in(thing, name)]
+    found: list[Tensor] = []
+    for thing in things:
+        found += [thing] if isinstance(thing, Handle.tensor_class) else tensors_in(thing, name)
+    return found
 
 
-def _any_assigned(histories: list[list[Node]]) -> bool:
-    return any(len(history) > 1 for history in histories)
+def _require_float(role: str, tensor: Any) -> None:
+    if not isinstance(tensor, Handle) or not tensor.dtype.is_float:
+        found = form(tensor.shape, tensor.dtype) if isinstance(tensor, Handle) else repr(tensor)
+        raise DTypeError(f"gradient needs a float tensor as {role}, got {found}; cast it")
 
 
 def _latest_used(history: list[Node], used: set[Node]) -> Node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from zyxc.errors import TapeError, ZyxcWarning
 from zyxc.graph import build
 from zyxc.graph.node import Node, ancestors, form, substitute
 from zyxc.graph.program import Program
-from zyxc.tensor.handle import node_of, view_of
+from zyxc.tensor.handle import view_of
 from zyxc.tensor.recording import Cell, Recording
 
 
@@ -54,46 +55,27 @@ class Trace:
             )
 
 
-def assigned_cells(recording: Recording) -> list[Cell]:
-    """The live tensors that the recording leaves pointing somewhere new."""
-    return [
-        cell
-        for reference, before, _ in recording.assignments
-        if (cell := reference()) is not None and cell._node is not before
-    ]
-
-
-def roll_back(recording: Recording) -> None:
-    for reference, before, _ in reversed(recording.assignments):
-        if (cell := reference()) is not None:
-            cell._node = before
-
-
 def close(
     recording: Recording, outputs: Sequence[Cell], inputs: Sequence[Cell], given: Sequence[Cell]
 ) -> Trace:
     """The trace from `inputs` to `outputs`. Assigned tensors among `given` are state."""
-    if not recording.is_open:
-        if any(map(recording.missed, outputs)):
-            raise TapeError(
-                "freeze: an output was computed after the tape ended; "
-                "compute it inside the `with` block"
-            )
-        recording.resume()
+    if any(map(recording.missed, outputs)):
+        raise TapeError(
+            "freeze: an output was computed after the tape ended; "
+            "compute it inside the `with` block"
+        )
     if len(set(map(id, inputs))) < len(inputs):
         raise TapeError("freeze: a tensor is listed twice in `inputs`; give each input once")
     for cell in (*inputs, *outputs):
         if not recording.values_of(cell):
-            node_of(cell)
-    input_nodes = [recording.values_of(cell)[0] for cell in inputs]
+            recording.enter(cell, cell._node)
+    input_nodes = dict.fromkeys(recording.values_of(cell)[0] for cell in inputs)
     output_nodes = [_final(recording, cell) for cell in outputs]
 
     state: dict[Node, Cell] = {}
     local: dict[Node, Cell] = {}
     kept = set(map(id, given))
-    first_seen = {id(reference()): seen for reference, _, seen in recording.assignments}
-    for cell in assigned_cells(recording):
-        seen = first_seen[id(cell)]
+    for seen, cell in recording.assigned().items():
         persists = cell._born < recording.start or id(cell) in kept
         (state if persists and seen not in input_nodes else local)[seen] = cell
 
@@ -105,15 +87,16 @@ def close(
 
         return list(filter(is_leaf, ancestors(roots, is_leaf)))
 
-    entered = {node: cell for cell, node in recording.entries.values() if node not in local}
+    entered = {node: cell for node, cell in recording.entered().items() if node not in local}
     looked_at = []
-    for node, place in recording.reads:
+    for node, file, line in recording.reads:
         sources = leaves_of([node])
         if not varying.isdisjoint(sources):
             raise TapeError(
-                f"freeze: {place} read a value that depends on an input or on assigned state, "
-                "and a replay could not repeat what Python did with it. Make the value an output "
-                "and read it after the replay, or branch with Tensor.where."
+                f"freeze: {file}:{line} read a value that depends on an input or on assigned "
+                "state, and a replay could not repeat what Python did with it. Make the value an "
+                "output and read it after the replay, or branch with Tensor.where.\n"
+                f"    {linecache.getline(file, line).strip()}".rstrip()
             )
         looked_at += [entered[source] for source in sources if source in entered]
 
@@ -132,7 +115,8 @@ def close(
         restarted=[
             cell
             for seen, cell in local.items()
-            if id(cell) not in returned and seen in ancestors([cell._node], recording.is_boundary)
+            if id(cell) not in returned
+            and seen in ancestors([_final(recording, cell)], recording.is_boundary)
         ],
         looked_at=looked_at,
         device=next((node.device for node in results if node.device), None),
