@@ -23,7 +23,7 @@ from zyxc.tune.bench import forms_of
 # schedule, so that a record of one text never vouches for another.
 _CONTENT = "#content"
 _OWN = "kernel."
-_MOST_GUESSES = 12
+_MOST_GUESSES = 8
 
 
 @dataclass(frozen=True)

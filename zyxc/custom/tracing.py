@@ -60,6 +60,13 @@ def trace(name: str, function: Callable[..., Any], arguments: Sequence[Argument]
             raise DTypeError(f"{name!r} must return a tensor or a tuple of tensors, got {kinds}")
         inputs = [each for each in given if isinstance(each, Handle)]
         closed = close(recording, outputs, inputs, given=())
+    except Exception:
+        if not recording.reads:
+            raise
+        raise ValueError(
+            f"{name!r} reads a value at {recording.reads[-1].place}, but it is traced on shapes "
+            "alone; compute with tensors, and branch with Tensor.where"
+        ) from None
     finally:
         recording.stop()
         recording.roll_back()

@@ -18,6 +18,7 @@ _STEADY_SHARE = 1e-4  # of its time, for a kernel that runs only now and then
 _HOST_CALL_SECONDS = 1e-5
 _HOST_SECONDS_PER_ELEMENT = 2e-8
 _WORTH_COMPARING = 2e-6  # below this, a time says more about the clock than about the model
+_USUAL_GAIN, _FAIR_TRIALS = 0.1, 12
 
 
 class Cost(NamedTuple):
@@ -83,3 +84,12 @@ class Costs:
             return share * cost.seconds * scales.get(kernel.family, 1.0) * trust
 
         return {candidate: per_replay(candidate, cost) for candidate, cost in costs.items()}
+
+
+class Hopes(Costs):
+    """Costs as they may be after tuning, so that a kernel does not lose only for lack of trials."""
+
+    def _look_up(self, kernel: Tunable) -> Cost:
+        cost = super()._look_up(kernel)
+        untried = max(0.0, 1 - self._tuner.tried(kernel) / _FAIR_TRIALS) if cost.measured else 0.0
+        return cost._replace(seconds=cost.seconds * (1 - _USUAL_GAIN * untried))

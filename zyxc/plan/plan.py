@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 from zyxc.backends.protocol import Runner
 
@@ -21,6 +21,22 @@ class PlannedKernel:
     pattern: str | None = None
 
 
+class Use(TypedDict):
+    name: str
+    runs: int  # in each replay
+    schedule: dict[str, int]
+    seconds: float | None  # if it was measured
+
+
+class Basis(TypedDict):
+    """What ties a plan to the tuning database, as JSON."""
+
+    rank: list[float]  # of the search that found it
+    kernels: dict[str, Use]  # by key
+    records: list[dict[str, Any]]  # enough to make the plan again in an empty cache
+    seen: list[str]  # records that look better, but were known when it was made
+
+
 @dataclass(frozen=True)
 class Plan:
     device: str
@@ -32,6 +48,7 @@ class Plan:
     measured: bool  # whether those two were timed whole, or else summed over their kernels
     notes: tuple[str, ...]  # how the plan was found, and every fallback
     trials: int = 0  # schedules that this freeze tried on the device
+    basis: Basis | None = field(default=None, kw_only=True, repr=False, compare=False)
     runner: Callable[[], Runner] = field(kw_only=True, repr=False, compare=False)
 
     def explain(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import threading
 import time
@@ -11,7 +12,7 @@ from collections.abc import Sequence
 
 from zyxc.backends.c.toolchain import MissingCompiler
 from zyxc.backends.devices import backend_for
-from zyxc.backends.protocol import Runner
+from zyxc.backends.protocol import Backend, Runner
 from zyxc.backends.reference import ReferenceRunner
 from zyxc.egraph import rule_names, rules_digest
 from zyxc.errors import SettingError, ZyxcWarning
@@ -23,10 +24,12 @@ from zyxc.plan import registry
 from zyxc.plan.hooks import interceptable
 from zyxc.plan.options import Options
 from zyxc.plan.plan import Plan, PlannedKernel, duration
+from zyxc.plan.precedents import Precedents
+from zyxc.plan.registry import Registered
 from zyxc.plan.scalars import VaryingScalars
 from zyxc.plan.search import search
 from zyxc.plan.sightings import still_hold
-from zyxc.plan.store import PlanStore, effort_of
+from zyxc.plan.store import PlanStore, Stored, effort_of
 from zyxc.plan.verdicts import unmatched
 from zyxc.settings import Debug
 
@@ -52,19 +55,36 @@ def plan_for(program: Program, options: Options) -> Plan:
         return _interpreted(program, options, "The reference backend runs each op through NumPy.")
 
     began = time.perf_counter()
-    rules = [rules_digest(), *(entry.identity for entry in patterns)]
-    store = PlanStore(program, options, backend, rules)
-    stored = store.read()
-    is_enough = stored and stored.effort >= effort_of(options)
-    if not (stored and is_enough and still_hold(stored.sightings, patterns, backend)):
-        stored = search(program, options, backend, patterns)
-        store.write(stored)
+    stored = _stored_or_found(program, options, backend, patterns)
     for message in stored.warnings:
         warnings.warn(message, ZyxcWarning, stacklevel=5)
     plan, trace = stored.plan, options.settings.trace
     trace(Debug.TIMINGS, lambda: f"zyxc: planned in {duration(time.perf_counter() - began)}")
     trace(Debug.PLAN, lambda: f"{program}\n{plan.explain()}")
     return plan
+
+
+def _stored_or_found(
+    program: Program, options: Options, backend: Backend, patterns: Sequence[Registered]
+) -> Stored:
+    rules = [rules_digest(), *(entry.identity for entry in patterns)]
+    store = PlanStore(program, options, backend, rules)
+    with contextlib.closing(Precedents(program, options, backend, rules)) as precedents:
+        stored, news = store.read(), set[str]()
+        patterns_hold = stored is None or still_hold(stored.sightings, patterns, backend)
+        if stored and patterns_hold and (basis := stored.plan.basis):
+            news = precedents.news(basis)
+            is_enough = stored.effort >= effort_of(options) and not options.is_offline
+            if is_enough and news.issubset(basis["seen"]):
+                return stored
+        searches = precedents.searches()
+        earlier = searches if patterns_hold else ()
+        stored = search(program, options, backend, patterns, precedents, earlier)
+    assert stored.plan.basis
+    # A record that proves to be of no use must not cause a search in every process.
+    stored.plan.basis["seen"] = sorted(news.union(each.identity for each in searches))
+    store.write(stored)
+    return stored
 
 
 def _interpreted(program: Program, options: Options, note: str) -> Plan:

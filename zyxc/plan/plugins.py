@@ -6,8 +6,11 @@ import importlib
 import os
 import pkgutil
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
+
+from zyxc.errors import ZyxcWarning
 
 GROUP = "zyxc.patterns"
 _BUILT_IN = "zyxc.rewrites"
@@ -26,10 +29,19 @@ def plugins() -> Iterator[Plugin]:
         name = f"{_BUILT_IN}.{module.name}"
         yield Plugin(name, True, functools.partial(_register_function, name))
     if _is_group_declared():
-        from importlib.metadata import entry_points
+        yield from _shipped()
 
-        for point in sorted(entry_points(group=GROUP), key=lambda point: point.name):
-            yield Plugin(f"{point.name} ({point.value})", False, point.load)
+
+def _shipped() -> list[Plugin]:
+    from importlib.metadata import entry_points
+
+    try:
+        points = sorted(entry_points(group=GROUP), key=lambda point: point.name)
+    except (OSError, TypeError, ValueError) as error:
+        message = f"a package has damaged entry points ({error}), so none adds its patterns"
+        warnings.warn(message, ZyxcWarning, stacklevel=2)
+        return []
+    return [Plugin(f"{point.name} ({point.value})", False, point.load) for point in points]
 
 
 def _register_function(module: str) -> object:

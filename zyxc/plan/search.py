@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import math
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from zyxc.autotune_db import Search
 from zyxc.backends.executable import Executable
 from zyxc.backends.protocol import Backend
 from zyxc.egraph import explore
@@ -19,33 +19,43 @@ from zyxc.plan.assembly import Problem, assemble
 from zyxc.plan.candidates import Candidate, Kernels
 from zyxc.plan.choices import Choices
 from zyxc.plan.contest import Contest
-from zyxc.plan.costs import Costs
-from zyxc.plan.entrants import entrants_for
+from zyxc.plan.costs import Costs, Hopes
+from zyxc.plan.entrants import Entrant, entrants_for
 from zyxc.plan.options import Options
 from zyxc.plan.plan import Plan, PlannedKernel
+from zyxc.plan.precedents import Precedents
+from zyxc.plan.recall import outcome_of, recalled, times_of
 from zyxc.plan.registry import Registered
 from zyxc.plan.store import Stored, effort_of
 from zyxc.plan.values import Values
 from zyxc.plan.verdicts import Verdicts, why_left_out
 from zyxc.settings import Debug
 from zyxc.tune import progress
-from zyxc.tune.ledger import Ledger
 from zyxc.tune.tunable import Generated, Tunable
 from zyxc.tune.tuner import Tuner
 
 DEFAULT_BUDGET = 10.0
 _SLICE_SECONDS = 1.5
 _MEASURING_ROUNDS = 4
+# A long search extracts again this often, but spends at most this share of its time on that.
+_REVIEW_SECONDS, _REVIEW_SHARE = 8.0, 0.1
+_EXPLORING_SHARE = 0.6  # of the budget
 # An unmeasured kernel gets the benefit of the doubt while there is time to measure it.
 _HOPEFUL, _WARY = 0.85, 1.1
 _OUTCLASSED = 2.0  # times a plan with patterns, for one without not to be worth timing
 
 
 def search(
-    program: Program, options: Options, backend: Backend, patterns: Sequence[Registered]
+    program: Program,
+    options: Options,
+    backend: Backend,
+    patterns: Sequence[Registered],
+    precedents: Precedents,
+    earlier: Sequence[Search],
 ) -> Stored:
+    """The plan of the first `earlier` search that fits is used as it is, if that was thorough."""
     with Tuner(backend, options.settings) as tuner:
-        return _Search(program, options, backend, tuner, patterns).run()
+        return _Search(program, options, backend, tuner, patterns, precedents).run(earlier)
 
 
 class _Draft(NamedTuple):
@@ -63,7 +73,9 @@ class _Search:
         backend: Backend,
         tuner: Tuner,
         patterns: Sequence[Registered],
+        precedents: Precedents,
     ) -> None:
+        self._precedents = precedents
         self._options = options
         self._backend = backend
         self._tuner = tuner
@@ -89,8 +101,34 @@ class _Search:
         self._modelled = self._extract(1.0)
         entrants = entrants_for(alternatives.matches, patterns, values, backend)
         self._contest = Contest(entrants, self._modelled.chosen, self._costs, tuner)
+        self._offers = {entrant.offer.key for entrant in entrants if entrant.offer}
+        self._effort = effort_of(options)
 
-    def run(self) -> Stored:
+    def run(self, earlier: Sequence[Search]) -> Stored:
+        known = next(filter(None, map(self._recalled, earlier)), None)
+        if known is None:
+            return self._searched([])
+        search, draft = known
+        if self._options.is_offline:
+            self._effort += search.effort
+        if search.effort < self._effort:
+            return self._searched([draft])
+        self._effort, (_, times, _, seconds, greedy) = search.effort, search.outcome
+        if seconds is not None and times == times_of(draft.chosen, self._costs):
+            return self._finished(draft, seconds, greedy, measured=True, source=search)
+        estimates = self._estimate(draft), self._estimate(self._greedy)
+        return self._finished(draft, *estimates, measured=False, source=search)
+
+    def _recalled(self, search: Search) -> tuple[Search, _Draft] | None:
+        offers = search.outcome.offers
+        if offers.keys() != self._offers:
+            return None
+        admitted = [e for e in self._contest.entrants if e.offer and offers[e.offer.key]]
+        choices = self._with_patterns(admitted) if admitted else self._choices
+        chosen = recalled(search.outcome, choices, self._costs)
+        return None if chosen is None else (search, _Draft(choices, chosen))
+
+    def _searched(self, champions: Sequence[_Draft]) -> Stored:
         greedy, modelled = self._greedy, self._modelled
         first = self._extract(1.0) if self._admit_patterns() else modelled
         rivals = [] if self._choices.forced else [modelled, greedy]
@@ -104,7 +142,7 @@ class _Search:
         for rival in rivals:
             self._measure(rival)
         chosen = self._tune(self._settle())
-        finalists = list({draft.chosen: draft for draft in (chosen, *rivals)}.values())
+        finalists = list({draft.chosen: draft for draft in (chosen, *champions, *rivals)}.values())
         finalists = [draft for draft in finalists if math.isfinite(self._total(draft))] or [chosen]
         self._show("timing whole plans", chosen)
         executables = [self._assembled(draft)[0] for draft in finalists]
@@ -118,10 +156,13 @@ class _Search:
         stop_early = self._options.tune is None
         contenders = self._contest.contenders(self._began, self._budget, stop_early)
         if contenders:
-            sites = [site for entrant in contenders for site in entrant.sites]
-            values = self._values_with(v for site in sites for v in (*site.inputs, *site.outputs))
-            self._choices = self._choices.with_patterns(contenders, values)
+            self._choices = self._with_patterns(contenders)
         return bool(contenders)
+
+    def _with_patterns(self, entrants: Sequence[Entrant]) -> Choices:
+        sites = [site for entrant in entrants for site in entrant.sites]
+        values = self._values_with(v for site in sites for v in (*site.inputs, *site.outputs))
+        return self._choices.with_patterns(entrants, values)
 
     @property
     def _deadline(self) -> float:
@@ -164,7 +205,12 @@ class _Search:
 
     def _tune(self, chosen: _Draft) -> _Draft:
         stop_early, is_promising = self._options.tune is None, True
+        review_at = time.monotonic() + _REVIEW_SECONDS
         while is_promising and (now := time.monotonic()) < self._deadline:
+            if now > review_at:
+                chosen = self._reviewed(now)
+                began, now = now, time.monotonic()
+                review_at = now + max(_REVIEW_SECONDS, (now - began) / _REVIEW_SHARE)
             self._show("tuning", chosen)
             uses, before = self._uses(chosen), self._tuner.trials
             until = min(self._deadline, now + _SLICE_SECONDS)
@@ -174,44 +220,63 @@ class _Search:
                 break
         return self._settle() if self._tuner.trials else chosen
 
+    def _reviewed(self, now: float) -> _Draft:
+        """Extract again. At first, kernels with few trials get the benefit of the doubt."""
+        if now > self._began + _EXPLORING_SHARE * self._budget:
+            return self._settle()
+        hopeful = _Draft(self._choices, tuple(self._choices.best(Hopes(self._tuner), _HOPEFUL)))
+        self._measure(hopeful)
+        return hopeful if math.isfinite(self._total(hopeful)) else self._settle()
+
     def _show(self, stage: str, draft: _Draft) -> None:
         elapsed, trials = time.monotonic() - self._began, self._tuner.trials
-        progress.report(progress.Progress(stage, trials, elapsed, self._budget, self._total(draft)))
+        seconds, gains = self._total(draft), self._tuner.gains
+        progress.report(progress.Progress(stage, trials, elapsed, self._budget, seconds, gains))
 
     def _assembled(self, draft: _Draft) -> tuple[Executable, list[Candidate]]:
         return assemble(draft.choices.problem, draft.chosen, self._costs.routine)
 
     def _finished(
-        self, draft: _Draft, seconds: float, greedy: float | None, *, measured: bool
+        self,
+        draft: _Draft,
+        seconds: float,
+        greedy: float | None,
+        *,
+        measured: bool,
+        source: Search | None = None,
     ) -> Stored:
-        with contextlib.closing(Ledger(self._backend, self._options.settings)) as ledger:
-            verdicts = Verdicts(self._contest, draft.chosen, ledger)
-            executable, kernels = self._assembled(draft)
-            outputs = sum(
-                place.form.nbytes for place in executable.places if place.kind == "output"
-            )
-            candidates, fallback = draft.choices.candidates, draft.choices.extraction.fallback
-            distinct = len({candidate.kernel for candidate in candidates})
-            notes = [
-                f"E-graph: {self._report}.",
-                f"Extraction chose among {len(candidates)} candidates, {distinct} distinct.",
-                *([f"Fallback: {fallback}."] if fallback else []),
-                *verdicts.lines(self._patterns, self._backend.name, self._options.disable),
-            ]
-            plan = Plan(
-                device=self._backend.name,
-                kernels=tuple(self._planned(c) for c in kernels if not c.is_steady),
-                setup=tuple(self._planned(c) for c in kernels if c.is_steady),
-                peak_bytes=executable.arena_bytes + executable.scratch_bytes[1] + outputs,
-                seconds=seconds,
-                greedy_seconds=greedy,
-                measured=measured,
-                notes=tuple(notes),
-                trials=self._tuner.trials,
-                runner=functools.partial(self._backend.load, executable),
-            )
-            effort = effort_of(self._options) if verdicts.are_final else -1.0
-            return Stored(plan, executable, effort, verdicts.sightings(), verdicts.warnings())
+        verdicts = Verdicts(self._contest, draft.chosen)
+        executable, kernels = self._assembled(draft)
+        outputs = sum(place.form.nbytes for place in executable.places if place.kind == "output")
+        candidates, fallback = draft.choices.candidates, draft.choices.extraction.fallback
+        distinct = len({candidate.kernel for candidate in candidates})
+        notes = [
+            f"E-graph: {self._report}.",
+            f"Extraction chose among {len(candidates)} candidates, {distinct} distinct.",
+            *([f"Fallback: {fallback}."] if fallback else []),
+            *verdicts.lines(self._patterns, self._backend.name, self._options.disable),
+        ]
+        effort = self._effort if verdicts.are_final else -1.0
+        if source is None:
+            timed = (seconds, greedy) if measured else (None, None)
+            outcome = outcome_of(draft.chosen, draft.choices, self._offers, self._costs, *timed)
+            source = self._precedents.concluded(effort, outcome)
+        else:
+            notes.append("The kernels are those that a search on record chose.")
+        plan = Plan(
+            device=self._backend.name,
+            kernels=tuple(self._planned(c) for c in kernels if not c.is_steady),
+            setup=tuple(self._planned(c) for c in kernels if c.is_steady),
+            peak_bytes=executable.arena_bytes + executable.scratch_bytes[1] + outputs,
+            seconds=seconds,
+            greedy_seconds=greedy,
+            measured=measured,
+            notes=tuple(notes),
+            trials=self._tuner.trials,
+            basis=self._precedents.basis(source, kernels, self._costs),
+            runner=functools.partial(self._backend.load, executable),
+        )
+        return Stored(plan, executable, effort, verdicts.sightings(), verdicts.warnings())
 
     def _planned(self, candidate: Candidate) -> PlannedKernel:
         kernel, cost = candidate.kernel, self._costs.of_candidate(candidate)

@@ -17,7 +17,7 @@ def offer_for(
     entry: Registered, inputs: Sequence[Operand], scalars: Sequence[float], backend: Backend
 ) -> Offer | None:
     program = traced(entry.pattern, inputs, scalars)
-    return program and entry.offer(program, tuple(scalars), backend, not entry.is_built_in)
+    return entry.offer(program, tuple(scalars), backend, not entry.is_built_in) if program else None
 
 
 class Sighting(NamedTuple):

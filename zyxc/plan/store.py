@@ -50,7 +50,7 @@ class PlanStore:
             _source_digest(),
         )
         self._key = f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.plan"
-        self._cache = Cache(options.settings.cache, "plans")
+        self._cache = Cache(options.settings.cache, "plans", options.settings.cache_limit)
         self._backend = backend
 
     def read(self) -> Stored | None:

@@ -13,7 +13,6 @@ from zyxc.plan.entrants import Entrant
 from zyxc.plan.plan import duration
 from zyxc.plan.registry import Offer, Registered
 from zyxc.plan.sightings import Sighting, answer_of
-from zyxc.tune.ledger import Ledger
 
 
 def why_left_out(entry: Registered, backend: str, disable: frozenset[str]) -> str | None:
@@ -33,9 +32,9 @@ def unmatched(entry: Registered, backend: str, disable: frozenset[str]) -> str:
 class Verdicts:
     """How a contest ended, given the plan that was chosen."""
 
-    def __init__(self, contest: Contest, chosen: Sequence[Candidate], ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, contest: Contest, chosen: Sequence[Candidate]) -> None:
         self._contest = contest
+        self._history = contest.tuner.history
         self._uses = collections.Counter(candidate.kernel for candidate in chosen)
         self._offers = {each: each.offer for each in contest.entrants if each.offer}
 
@@ -68,7 +67,7 @@ class Verdicts:
                 each.inputs,
                 each.scalars,
                 answer_of(each.offer),
-                tuple(map(dict, self._ledger.history(each.offer).seconds)) if each.offer else (),
+                tuple(map(dict, self._history(each.offer).seconds)) if each.offer else (),
             )
             for each in self._contest.entrants
             if each.fits
@@ -78,10 +77,10 @@ class Verdicts:
     def are_final(self) -> bool:
         """False if a forced kernel could not be tried, through no fault of its own."""
         forced = (offer for each, offer in self._offers.items() if each.entry.is_forced)
-        return all(self._ledger.history(o).seconds for o in forced if o.is_strict)
+        return all(self._history(o).seconds for o in forced if o.is_strict)
 
     def _rejection(self, offer: Offer) -> str | None:
-        for point, reason in self._ledger.history(offer).reasons.items():
+        for point, reason in self._history(offer).reasons.items():
             shown = offer.shown(dict(sorted(point)))
             setting = ", ".join(f"{name}={value!r}" for name, value in shown.items())
             return f"with {setting} it {reason}" if setting else f"it {reason}"

@@ -11,14 +11,15 @@ from zyxc.backends.executable import Executable
 from zyxc.backends.protocol import Backend
 from zyxc.kernel.template import Schedule
 from zyxc.settings import Settings
-from zyxc.tune.ledger import Ledger, Timing, point
+from zyxc.tune.ledger import History, Ledger, Timing, point
+from zyxc.tune.progress import Gain
 from zyxc.tune.study import Proposal, Study
 from zyxc.tune.trials import Trials
 from zyxc.tune.tunable import Tunable
 
 __all__ = ["Timing", "Tuner"]
 
-_FIRST_GUESSES = 4  # that are tried before a kernel is given up
+_FIRST_GUESSES = 4  # that are tried before a generated kernel is given up
 _BATCH_SOURCE = 50_000  # characters for each thread
 _MOST_AT_ONCE = 8
 _HEAD_START = 0.2  # seconds that each kernel counts as having had, so that the largest goes first
@@ -53,9 +54,21 @@ class Tuner:
         """How many schedules this tuner has tried on the device."""
         return self._trials.count
 
+    @property
+    def gains(self) -> tuple[Gain, ...]:
+        return tuple(self._trials.gains)
+
+    def tried(self, kernel: Tunable) -> int:
+        """How many of the kernel's schedules are on record for this device."""
+        return len(self._ledger.history(kernel).seconds)
+
     def best(self, kernel: Tunable) -> Timing | None:
         """The fastest checked schedule on record for this device."""
         return self._ledger.history(kernel).best
+
+    def history(self, kernel: Tunable) -> History:
+        """Every schedule on record for this device."""
+        return self._ledger.history(kernel)
 
     def rejection(self, kernel: Tunable) -> str | None:
         """Why, if every schedule that was tried was rejected."""
@@ -83,7 +96,7 @@ class Tuner:
 
     def _first_guess(self, kernel: Tunable) -> Proposal | None:
         if self._trials.can_try(kernel) and not self.best(kernel):
-            for guess in kernel.guesses[:_FIRST_GUESSES]:
+            for guess in kernel.guesses[: None if kernel.is_strict else _FIRST_GUESSES]:
                 if not self.is_rejected(kernel, guess):
                     return Proposal(kernel, guess, "guess")
         return None
