@@ -14,7 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from bench import machine, report
-from bench.contenders import DEFAULT_PEERS, PEERS, Entry, with_zyxc
+from bench.contenders import DEFAULT_PEERS, PEERS, VARIANTS, Entry, with_zyxc
 from bench.race import race
 from bench.worker import endless, median_step
 from bench.workloads import WORKLOADS, Problem
@@ -31,6 +31,8 @@ def _parse():
     add("--odd", dest="scale", action="store_const", const="odd", help="use the odd sizes")
     add("--tiny", dest="scale", action="store_const", const="tiny", help="only see that it runs")
     add("--peers", nargs="*", choices=PEERS, metavar="PEER", help=peers)
+    variants = f"also race any of {', '.join(VARIANTS)}"
+    add("--variants", nargs="*", default=[], choices=VARIANTS, metavar="NAME", help=variants)
     add("--tune", type=settings.seconds, metavar="SECONDS", help="zyxc's budget a workload")
     add("--disable", action="append", default=[], metavar="NAME", help="a rule or pattern of zyxc")
     add("--rounds", type=int, default=7, help="turns for each contender (default: 7)")
@@ -74,7 +76,7 @@ def _race_all(entries, options):
     facts = {"command": sys.argv[1:], "cpu": cpu, "threads": first.threads, "peak_flops": peak}
     outcomes = []
     for entry in entries:
-        outcomes.append(race(entry, peers, options.rounds, options.turn))
+        outcomes.append(race(entry, [*peers, *options.variants], options.rounds, options.turn))
         # A long run shows and keeps what it has so far.
         if len(entries) > 1:
             print(report.table(outcomes[-1:], peak), file=sys.stderr)

@@ -147,9 +147,10 @@ def _write_model(problem, contenders, folder):
 
 
 def _environment(entry):
-    """Empty caches for everyone, the CPU only, and nothing that pins OpenBLAS to an old core."""
-    cache = Path(entry.folder) / f"{entry.contender}.cache"
-    cache.mkdir()
+    """Empty caches for all but a warm start, the CPU only, and OpenBLAS not pinned to a core."""
+    owner = "zyxc:default" if entry.contender == "zyxc:warm" else entry.contender
+    cache = Path(entry.folder) / f"{owner.replace(':', '-')}.cache"
+    cache.mkdir(exist_ok=True)
     unset = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "ZYXC_TUNE", "JAX_COMPILATION_CACHE_DIR")
     return {name: value for name, value in os.environ.items() if name not in unset} | {
         "ZYXC_BACKEND": "c",

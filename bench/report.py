@@ -2,6 +2,8 @@
 
 import statistics
 
+from bench.contenders import PEERS
+
 _HEADINGS = ["workload", "contender", "ms", "speed", "of peak", "cold s", "peak MiB"]
 LEGEND = (
     "speed: the fastest peer's time over this one's. "
@@ -36,7 +38,7 @@ def summary(outcomes):
 
 
 def _speed(outcome, contender):
-    peers = [timing.seconds for name, timing in outcome.timings.items() if name != "zyxc"]
+    peers = [timing.seconds for name, timing in outcome.timings.items() if name in PEERS]
     if not peers or contender not in outcome.timings:
         return None
     return min(peers) / outcome.timings[contender].seconds

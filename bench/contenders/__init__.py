@@ -16,6 +16,11 @@ MODULES = {
     "tinygrad": "with_tinygrad",
 }
 PEERS = [name for name in MODULES if name != "zyxc"]
+# zyxc with its default search, that again in a second process, and with ever fewer stages.
+VARIANTS = [
+    f"zyxc:{name}" for name in ("default", "warm", "untuned", "greedy", "unfused", "realize")
+]
+MODULES |= dict.fromkeys(VARIANTS, "with_zyxc_variants")
 DEFAULT_PEERS = [name for name in PEERS if name != "tinygrad"]
 
 
@@ -35,6 +40,8 @@ class Entry:
 def takes_part(contender, problem):
     if problem.name == "dispatch":
         return contender in ("zyxc", "jax")
+    if contender == "zyxc:realize":
+        return problem.trains
     if contender == "torch.nn.LSTM":
         return problem.name == "lstm"
     return contender != "onnxruntime" or not problem.trains

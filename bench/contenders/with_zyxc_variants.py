@@ -1,0 +1,42 @@
+"""zyxc with stages of the compiler left out, or used in other ways, to show what each is worth."""
+
+from dataclasses import replace
+from unittest import mock
+
+from bench.contenders import with_zyxc
+from bench.workloads import LEARNING_RATE
+from zyxc import Tape, Tensor, optim
+from zyxc.egraph import rule_names
+from zyxc.plan.extraction import Extraction
+from zyxc.plan.registry import in_force
+
+
+def prepare(entry, problem, weights, batches):
+    variant = entry.contender.removeprefix("zyxc:")
+    if variant == "realize":
+        return _tracing_every_step(problem, weights, batches)
+    if variant in ("default", "warm"):
+        return with_zyxc.prepare(replace(entry, tune=None), problem, weights, batches)
+    if variant == "untuned":
+        return with_zyxc.prepare(replace(entry, tune=0), problem, weights, batches)
+    # A view is only index arithmetic, so even unfused kernels read through one.
+    kept = "fuse-view" if variant == "unfused" else "fuse-"
+    names = {*rule_names(), *(pattern.name for pattern in in_force())}
+    entry = replace(entry, tune=0, disable=[name for name in names if not name.startswith(kept)])
+    with mock.patch.object(Extraction, "best", lambda extraction, *_: extraction.greedy()):
+        return with_zyxc.prepare(entry, problem, weights, batches)
+
+
+def _tracing_every_step(problem, weights, batches):
+    layers = with_zyxc.ZyxcLayers({name: Tensor(array) for name, array in weights.items()})
+    parameters = list(layers.weights.values())
+    optimizer = optim.Adam(learning_rate=LEARNING_RATE)
+
+    def step(batch):
+        with Tape(parameters) as tape:
+            loss = problem.output(layers, *batch)
+            optimizer.update(parameters, tape.gradient(loss, parameters))
+            tape.realize([loss])
+        return loss.item()
+
+    return step, [[Tensor(array) for array in batch] for batch in batches]
