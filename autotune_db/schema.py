@@ -7,7 +7,7 @@ from pathlib import Path
 from zyxc.errors import FormatError
 
 APPLICATION_ID = int.from_bytes(b"zyxc")
-MIGRATIONS = [Path(__file__).parent / "version_1.sql"]
+MIGRATIONS = [Path(__file__).parent / f"version_{version}.sql" for version in (1, 2)]
 
 
 def version_of(connection: sqlite3.Connection, path: Path) -> int:
@@ -28,7 +28,12 @@ def version_of(connection: sqlite3.Connection, path: Path) -> int:
 
 def upgrade(connection: sqlite3.Connection, path: Path) -> None:
     """Bring the database to the newest format, inside the caller's transaction."""
-    for version in range(version_of(connection, path), len(MIGRATIONS)):
+    found = version_of(connection, path)
+    is_old = 0 < found < len(MIGRATIONS)
+    # A damaged file is to be set aside as it is.
+    if is_old and connection.execute("PRAGMA quick_check").fetchone()[0] != "ok":
+        raise sqlite3.DatabaseError("it fails SQLite's check")
+    for version in range(found, len(MIGRATIONS)):
         for statement in _statements(MIGRATIONS[version]):
             connection.execute(statement)
         connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")

@@ -5,18 +5,16 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
-import json
-import math
 import os
 import sqlite3
 import uuid
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from zyxc.autotune_db import schema
-from zyxc.autotune_db.records import Device, Kernel, Trial, Verdict
+from zyxc.autotune_db import rows, schema
+from zyxc.autotune_db.records import Record, Search, Trial
 from zyxc.errors import BackendError, ZyxcWarning
 
 T = TypeVar("T")
@@ -26,20 +24,20 @@ _LOCK_SECONDS = 60.0
 _ATTEMPTS = 3
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 _NO_ACCESS = (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM)
-_SELECT = """
-SELECT key, family, sizes, kernels.description, fingerprint, backend, devices.description,
-       schedule, origin, verdict, detail, {seconds}, samples, finished, identity
-FROM trials JOIN kernels ON kernel = key JOIN devices ON device = fingerprint
-"""
-_OF_KERNEL = _SELECT.format(seconds="seconds") + "WHERE kernel = ? AND device = ? ORDER BY finished"
-# Beside min(), SQLite takes the other columns from the row that holds the minimum.
-_FASTEST = (
-    _SELECT.format(seconds="min(seconds)")
-    + "WHERE family = ? AND seconds IS NOT NULL GROUP BY kernel, device"
+_OWN = "WHERE kernel = ?1 AND device = ?2"
+_DECISIVE = f"""{rows.TRIALS} WHERE trials.rowid IN (
+    SELECT * FROM (SELECT rowid FROM trials {_OWN} AND seconds IS NOT NULL ORDER BY seconds LIMIT 1)
+    UNION SELECT rowid FROM trials {_OWN} AND seconds IS NULL
+)"""
+_FASTEST = f"{rows.FASTEST_TRIALS} WHERE family = ? AND seconds IS NOT NULL GROUP BY kernel, device"
+_ORPHANS = (
+    "DELETE FROM kernels WHERE key NOT IN (SELECT kernel FROM trials)",
+    "DELETE FROM devices WHERE fingerprint NOT IN "
+    "(SELECT device FROM trials UNION SELECT device FROM searches)",
 )
 
-# The trials that a database could not take, for as long as this process lives.
-_unsaved: dict[Path, list[Trial]] = {}
+# The records that a database could not take, by identity, for as long as this process lives.
+_unsaved: dict[Path, dict[str, Record]] = {}
 
 
 class _NoAccess(Exception):
@@ -47,7 +45,7 @@ class _NoAccess(Exception):
 
 
 class Store:
-    """The trials in a cache folder, for one thread at a time. Only `add` creates the file.
+    """The records in a cache folder, for one thread at a time. Only adding creates the file.
 
     It keeps SQLite's rollback journal, since a write-ahead log needs a folder that can be written
     even to read, and does not work on a network file system.
@@ -66,43 +64,113 @@ class Store:
 
     def trials(self, key: str, fingerprint: str) -> list[Trial]:
         """The trials of one kernel on one device, oldest first."""
-        return self._select(_OF_KERNEL, key, fingerprint) + [
+        query = f"{rows.TRIALS} {_OWN} ORDER BY finished"
+        return self._with_unsaved(query, key, fingerprint)
+
+    def decisive(self, key: str, fingerprint: str) -> list[Trial]:
+        """Some of `trials`, quickly: the fastest one and every rejection are among them."""
+        return self._with_unsaved(_DECISIVE, key, fingerprint)
+
+    def _with_unsaved(self, query: str, key: str, fingerprint: str) -> list[Trial]:
+        return self._select(rows.trial_in, query, key, fingerprint) + [
             trial
-            for trial in _unsaved.get(self.path, ())
+            for trial in self._unsaved(Trial)
             if (trial.kernel.key, trial.device.fingerprint) == (key, fingerprint)
         ]
 
+    def _unsaved(self, kind: type[T]) -> list[T]:
+        kept = list(_unsaved.get(self.path, {}).values())
+        return [record for record in kept if isinstance(record, kind)]
+
     def fastest(self, family: str) -> list[Trial]:
         """The fastest saved trial of each kernel of a family, on each device."""
-        return self._select(_FASTEST, family)
+        return self._select(rows.trial_in, _FASTEST, family)
 
-    def add(self, trials: Iterable[Trial]) -> None:
-        """Commit all of `trials` or none. One that is already there is left as it is."""
-        trials = list(trials)
+    def searches(self, program: str, fingerprint: str) -> list[Search]:
+        """The finished searches of one program on one device, the most thorough first."""
+        query = f"{rows.SEARCHES} WHERE program = ? AND device = ?"
+        found = self._select(rows.search_in, query, program, fingerprint) + [
+            search
+            for search in self._unsaved(Search)
+            if (search.program, search.device.fingerprint) == (program, fingerprint)
+        ]
+        return sorted(found, key=lambda search: search.rank, reverse=True)
+
+    def everything(self) -> list[Record]:
+        """The saved trials and then the searches, in an order that depends on them alone."""
+        order = "ORDER BY finished, identity"
+        # A search is saved after its trials, so this way round none comes without them.
+        searches = self._select(rows.search_in, f"{rows.SEARCHES} {order}")
+        return [*self._select(rows.trial_in, f"{rows.TRIALS} {order}"), *searches]
+
+    def add(self, records: Iterable[Record]) -> None:
+        """Like `merge`, but if the file cannot be written the records last for this process."""
+        records = list(records)
         if self.path not in _unsaved:
             try:
-                return self._attempt(lambda: self._insert(trials))
+                self._attempt(lambda: self._insert(records))
+                return
             except _NoAccess as error:
                 _warn(
                     f"cannot write to {self.path} ({error}), so new tuning records last only for "
                     "this process; set ZYXC_CACHE to a folder that can be written"
                 )
-        return _unsaved.setdefault(self.path, []).extend(trials)
+        _unsaved.setdefault(self.path, {}).update({each.identity: each for each in records})
 
-    def _select(self, query: str, *values: str) -> list[Trial]:
-        def rows() -> list[Any]:
+    def merge(self, records: Iterable[Record]) -> int:
+        """Commit all of `records` or none, and count those that were not there already."""
+        records = list(records)
+        return self._change(lambda: self._insert(records)) if records else 0
+
+    def remove(self, records: Iterable[Record]) -> None:
+        if identities := [(record.identity,) for record in records]:
+            self._change(lambda: self._delete(identities))
+
+    def _change(self, action: Callable[[], T]) -> T:
+        try:
+            return self._attempt(action)
+        except _NoAccess as error:
+            raise BackendError(
+                f"cannot write to {self.path} ({error}); set ZYXC_CACHE to a folder that can be "
+                "written"
+            ) from None
+
+    def _select(self, parse: Callable[[Any], T | None], query: str, *values: str) -> list[T]:
+        def fetch() -> list[Any]:
             if self._is_unreadable or not (self._connection or os.path.exists(self.path)):
                 return []
             return self._connect().execute(query, values).fetchall()
 
         try:
-            return [trial for row in self._attempt(rows) if (trial := _parsed(row))]
+            return [record for row in self._attempt(fetch) if (record := parse(row))]
         except _NoAccess as error:
             self._is_unreadable = True
             _warn(f"cannot read {self.path} ({error}), so its tuning records are not used")
             return []
 
-    def _insert(self, trials: list[Trial]) -> None:
+    def _insert(self, records: list[Record]) -> int:
+        added = 0
+        with self._transaction() as connection:
+            for record in records:
+                for table, row in rows.rows_of(record).items():
+                    marks = ", ".join("?" * len(row))
+                    cursor = connection.execute(
+                        f"INSERT INTO {table} VALUES ({marks}) ON CONFLICT DO NOTHING", row
+                    )
+                added += cursor.rowcount
+        return added
+
+    def _delete(self, identities: list[tuple[str]]) -> None:
+        with self._transaction() as connection:
+            for table in ("trials", "searches"):
+                connection.executemany(f"DELETE FROM {table} WHERE identity = ?", identities)
+            for statement in _ORPHANS:
+                connection.execute(statement)
+        with contextlib.suppress(sqlite3.OperationalError):  # It needs room for a second copy.
+            connection.execute("VACUUM")
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
         if not self._connection:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with contextlib.suppress(FileExistsError):
@@ -112,12 +180,7 @@ class Store:
                 raise _NoAccess("it is read-only")
             connection.execute("BEGIN IMMEDIATE")
             schema.version_of(connection, self.path)
-            for trial in trials:
-                for table, row in _rows(trial).items():
-                    marks = ", ".join("?" * len(row))
-                    connection.execute(
-                        f"INSERT INTO {table} VALUES ({marks}) ON CONFLICT DO NOTHING", row
-                    )
+            yield connection
 
     def _connect(self) -> sqlite3.Connection:
         if self._connection:
@@ -214,46 +277,3 @@ def _code(error: sqlite3.Error) -> int:
 
 def _warn(message: str) -> None:
     warnings.warn(message, ZyxcWarning, stacklevel=3)
-
-
-def _rows(trial: Trial) -> dict[str, tuple[object, ...]]:
-    key, family, sizes, description = trial.kernel
-    return {
-        "devices": trial.device,
-        "kernels": (key, family, json.dumps(sizes), description),
-        "trials": (
-            trial.identity,
-            key,
-            trial.device.fingerprint,
-            json.dumps(dict(trial.schedule), sort_keys=True),
-            trial.origin,
-            trial.verdict.value,
-            trial.detail,
-            trial.seconds,
-            json.dumps(trial.samples),
-            trial.finished,
-        ),
-    }
-
-
-def _parsed(row: tuple[Any, ...]) -> Trial | None:
-    """The trial in a row, or None if the row makes no sense."""
-    key, family, sizes, description = row[:4]
-    schedule, origin, verdict, detail, seconds, samples, finished, identity = row[7:]
-    try:
-        if seconds is not None and not 0 < seconds < math.inf:
-            return None
-        return Trial(
-            Kernel(key, family, tuple(map(int, json.loads(sizes))), description),
-            Device(*row[4:7]),
-            {**json.loads(schedule)},
-            origin,
-            Verdict(verdict),
-            detail,
-            seconds,
-            tuple(map(float, json.loads(samples))),
-            float(finished),
-            identity,
-        )
-    except (TypeError, ValueError, OverflowError):
-        return None

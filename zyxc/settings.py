@@ -1,9 +1,12 @@
 """The only place that reads the environment and the config file."""
 
+import codecs
 import enum
 import functools
 import math
 import os
+import re
+import shlex
 import sys
 import tomllib
 from collections.abc import Callable
@@ -17,15 +20,18 @@ from zyxc.errors import SettingError
 
 T = TypeVar("T")
 
-_VARIABLES = {
+VARIABLES = {
     "backend": "ZYXC_BACKEND",
     "cache": "ZYXC_CACHE",
+    "cache_limit": "ZYXC_CACHE_LIMIT",
     "tune": "ZYXC_TUNE",
     "threads": "ZYXC_THREADS",
     "debug": "ZYXC_DEBUG",
     "cc": "CC",
 }
 MAX_THREADS = 256
+DEFAULT_CACHE_LIMIT = 2 << 30
+_CONSULTED = (*VARIABLES.values(), "XDG_CONFIG_HOME")
 
 
 class Debug(enum.IntFlag):
@@ -48,6 +54,7 @@ class Settings:
     threads: int
     debug: Debug
     cc: str | None
+    cache_limit: int = DEFAULT_CACHE_LIMIT  # bytes of binaries and plans
 
     def trace(self, topic: Debug, text: Callable[[], str]) -> None:
         """Print `text()` to standard error if ZYXC_DEBUG asks for `topic`."""
@@ -57,7 +64,21 @@ class Settings:
 
 def current() -> Settings:
     """The settings in force now: the environment, then the config file, then defaults."""
-    return _resolve(tuple(map(os.environ.get, _VARIABLES.values())))
+    return _resolve(tuple(map(os.environ.get, _CONSULTED)))
+
+
+def config_file() -> Path:
+    return platformdirs.user_config_path("zyxc") / "config.toml"
+
+
+def origins() -> dict[str, str]:
+    """Where each setting that is not a default was made: a variable, or an entry of the file."""
+    return {key: origin for key, (origin, _) in _given().items()}
+
+
+def unknown_variables() -> list[str]:
+    """Variables that look like settings but are none, and so are probably misspelt."""
+    return sorted({name for name in os.environ if name.startswith("ZYXC_")} - {*_CONSULTED})
 
 
 def seconds(value: object) -> float:
@@ -70,10 +91,8 @@ def seconds(value: object) -> float:
 
 @functools.lru_cache(maxsize=8)
 def _resolve(environment: tuple[str | None, ...]) -> Settings:
-    given = _read_config(platformdirs.user_config_path("zyxc") / "config.toml")
-    for (key, variable), text in zip(_VARIABLES.items(), environment, strict=True):
-        if text and text.strip():
-            given[key] = (variable, text.strip())
+    """`environment` is only the key by which the result is kept."""
+    given = _given()
 
     def read(key: str, parse: Callable[[str], T], valid: str = "text") -> T | None:
         if key not in given:
@@ -81,10 +100,10 @@ def _resolve(environment: tuple[str | None, ...]) -> Settings:
         origin, value = given[key]
         try:
             return parse(value)
-        except ValueError:
+        except (ValueError, RuntimeError):
             raise SettingError(f"{origin} is {value!r}; set it to {valid}") from None
 
-    cache = read("cache", lambda text: Path(text).expanduser().absolute())
+    cache = read("cache", _folder, "the path of a folder")
     threads = read("threads", _between(1, MAX_THREADS), f"a count from 1 to {MAX_THREADS}")
     bits = "a sum of 1 (devices), 2 (timings), 4 (plan), 8 (loop IR) and 16 (source)"
     return Settings(
@@ -93,8 +112,38 @@ def _resolve(environment: tuple[str | None, ...]) -> Settings:
         tune=read("tune", seconds, "a number of seconds, 0 or more"),
         threads=threads or _usable_cores(),
         debug=Debug(read("debug", _between(0, sum(Debug)), bits) or 0),
-        cc=read("cc", str),
+        cc=read("cc", _command, "a compiler's command, quoted as in a shell"),
+        cache_limit=read("cache_limit", _size, "a size such as 500M or 2G") or DEFAULT_CACHE_LIMIT,
     )
+
+
+def _given() -> dict[str, tuple[str, str]]:
+    """The origin and the text of each setting that the user made."""
+    given = _read_config(config_file())
+    for key, variable in VARIABLES.items():
+        if text := os.environ.get(variable, "").strip():
+            given[key] = (variable, text)
+    return given
+
+
+def _folder(text: str) -> Path:
+    if "\0" in text:
+        raise ValueError(text)
+    return Path(text).expanduser().absolute()
+
+
+def _size(text: str) -> int:
+    parts = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([KMGT])I?)?B?", text.upper())
+    nbytes = int(float(parts[1]) * 1024 ** " KMGT".index(parts[2] or " ")) if parts else 0
+    if not nbytes:
+        raise ValueError(text)
+    return nbytes
+
+
+def _command(text: str) -> str:
+    if "\0" in text or not shlex.split(text):
+        raise ValueError(text)
+    return text
 
 
 def _between(low: int, high: int) -> Callable[[str], int]:
@@ -108,7 +157,9 @@ def _between(low: int, high: int) -> Callable[[str], int]:
 
 def _read_config(path: Path) -> dict[str, tuple[str, str]]:
     try:
-        entries = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        contents = path.read_bytes()
+        is_wide = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        entries = tomllib.loads(contents.decode("utf-16" if is_wide else "utf-8-sig"))
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError) as error:
@@ -116,9 +167,14 @@ def _read_config(path: Path) -> dict[str, tuple[str, str]]:
     given = {}
     for name, value in entries.items():
         key = name.lower().removeprefix("zyxc_")
-        if key not in _VARIABLES:
-            raise SettingError(f"{path} sets {name!r}; the settings are {', '.join(_VARIABLES)}")
-        given[key] = (f"{name} in {path}", str(value))
+        if key not in VARIABLES:
+            raise SettingError(f"{path} sets {name!r}; the settings are {', '.join(VARIABLES)}")
+        if type(value) not in (str, int, float):
+            raise SettingError(f"{name} in {path} is {value!r}; set it to a number or to text")
+        if text := str(value).strip():
+            # The file holds for every working folder, so a relative path starts from its own.
+            is_relative = key == "cache" and not text.startswith("~")
+            given[key] = (f"{name} in {path}", str(path.parent / text) if is_relative else text)
     return given
 
 

@@ -45,7 +45,7 @@ class Binaries:
     def __init__(self, toolchain: Toolchain, lanes: int, settings: Settings) -> None:
         self._toolchain = toolchain
         self._jobs = settings.threads
-        self._cache = Cache(settings.cache, "binaries")
+        self._cache = Cache(settings.cache, "binaries", settings.cache_limit)
         headers = ((_HERE / name).read_text() for name in ("vector.h", "functions.h"))
         self._prelude = "\n".join([f"#define ZX_LANES {lanes}", *headers, PRELUDE])
         recipe = repr((toolchain, self._prelude, _GENERATED_FLAGS))

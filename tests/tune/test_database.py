@@ -167,6 +167,8 @@ def test_a_full_disk_is_named_and_loses_nothing(filled, monkeypatch):
         connection.execute("PRAGMA max_page_count = 1")
         return connection
 
+    assert read(filled) == SAMPLE
+    filled.close()
     monkeypatch.setattr(store_module, "_open", cramped)
     with pytest.raises(BackendError, match="disk is full; free some disk space"):
         filled.add([new_trial("long " * 10_000)])

@@ -18,6 +18,7 @@ class Options:
     disable: frozenset[str]
     settings: Settings
     is_eager: bool = False  # The program is whatever happened to be pending, and no tape.
+    is_offline: bool = False  # `tune` counts on top of the searches that are on record.
 
     @classmethod
     def resolve(

@@ -98,7 +98,7 @@ def _interpreted(program: Program, options: Options, note: str) -> Plan:
     )
     nbytes = sum(node.nbytes for node in program.nodes() if node.op not in LEAVES | VIEWS)
     runner = functools.partial(ReferenceRunner, program)
-    notes = note, *(unmatched(entry, "reference", options.disable) for entry in registry.in_force())
+    notes = note, *unmatched(registry.in_force(), "reference", options.disable)
     return Plan("reference", kernels, (), nbytes, 0.0, None, False, notes, runner=runner)
 
 

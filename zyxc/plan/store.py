@@ -20,7 +20,7 @@ from zyxc.plan.plan import Plan, PlannedKernel
 from zyxc.plan.sightings import Sighting
 
 _PACKAGE = Path(__file__).parents[1]
-_COMPILER = ("backends", "egraph", "graph", "kernel", "plan")
+_COMPILER = ("backends", "egraph", "graph", "kernel", "plan", "rewrites")
 
 
 class Stored(NamedTuple):

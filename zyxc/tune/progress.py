@@ -1,9 +1,17 @@
 """Telling whoever is interested how a search is going."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
+
+
+class Gain(NamedTuple):
+    """A schedule has beaten a kernel's best."""
+
+    kernel: str
+    before: float
+    after: float
 
 
 class Progress(NamedTuple):
@@ -12,6 +20,7 @@ class Progress(NamedTuple):
     elapsed: float  # seconds of the budget that are spent
     budget: float
     plan_seconds: float  # of the best plan so far
+    gains: Sequence[Gain] = ()  # all that this search has made
 
 
 _listeners: ContextVar[tuple[Callable[[Progress], object], ...]] = ContextVar(

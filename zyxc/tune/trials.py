@@ -19,6 +19,7 @@ from zyxc.settings import Debug, Settings
 from zyxc.tune import workshop
 from zyxc.tune.bench import forms_of
 from zyxc.tune.ledger import Ledger, describe
+from zyxc.tune.progress import Gain
 from zyxc.tune.study import Proposal
 from zyxc.tune.timing import WINNING_RATIO
 from zyxc.tune.tunable import Tunable
@@ -34,6 +35,7 @@ _MEMORY_FAULTS = (Verdict.OUT_OF_BOUNDS, Verdict.CHANGED_INPUT)
 class Trials:
     def __init__(self, backend: Backend, settings: Settings, ledger: Ledger) -> None:
         self.count = 0
+        self.gains: list[Gain] = []
         self._backend = backend
         self._settings = settings
         self._ledger = ledger
@@ -103,9 +105,8 @@ class Trials:
         warnings.warn(message, ZyxcWarning, stacklevel=2)
 
     def _setting(self, hang_seconds: float) -> Setting:
-        cache = writable_root(self._settings.cache)
-        settings = dataclasses.replace(self._settings, cache=cache, debug=Debug(0))
-        return Setting(self._backend.name, settings, hang_seconds)
+        settings = dataclasses.replace(self._settings, debug=Debug(0))
+        return Setting(self._backend.name, settings, writable_root(settings.cache), hang_seconds)
 
     def _compiled(
         self, batch: Sequence[tuple[Proposal, Executable]]
@@ -170,6 +171,8 @@ class Trials:
                 retimed = Outcome(Verdict.OK, samples=now)
                 self._ledger.record(kernel, best.schedule, "retiming", retimed, anchor)
             seconds = anchor * (ratio if ratio < WINNING_RATIO else max(ratio, 1.001))
+            if seconds < anchor:
+                self.gains.append(Gain(describe(kernel), anchor, seconds))
         self._ledger.record(*proposal, outcome, seconds)
 
 

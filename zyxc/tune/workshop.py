@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from zyxc.autotune_db.records import Verdict
+from zyxc.backends.cache import share_writable_root
 from zyxc.backends.devices import backend_for
 from zyxc.backends.executable import Executable, Form
 from zyxc.backends.protocol import Backend, DeviceRunner
@@ -31,10 +33,12 @@ class Setting(NamedTuple):
 
     device: str
     settings: Settings
+    writable: Path  # the cache, or the folder that stands in for a read-only one
     hang_seconds: float  # the least that one run is allowed
 
     def backend(self, executables: Sequence[Executable]) -> Backend:
         """With everything compiled, its own runtime too, so that loading can have a time limit."""
+        share_writable_root(self.settings.cache, self.writable)
         backend = _started(self.device, self.settings)
         backend.compile(code for executable in executables for code in executable.codes)
         return backend
