@@ -169,7 +169,7 @@ class CPrinter(Printer):
 
     def _cast(self, text: str, source: DType, dtype: DType, lanes: int) -> str:
         if source.is_half or dtype.is_half:
-            width = max(lanes, 4)
+            width = lanes if lanes > 1 else 4
             name = f"from_{source.name}" if source.is_half else f"to_{dtype.name}"
             given, got = (DType.U32, dtype) if source.is_half else (DType.F32, DType.U16)
             text = self._convert(text, given, lanes)
