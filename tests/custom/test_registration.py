@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -47,6 +49,12 @@ def test_registering_leaves_an_open_tape_alone():
 def test_a_name_is_taken_once():
     with register(), pytest.raises(ValueError, match="already a pattern named 'swiglu'"):
         register()
+
+
+def test_a_users_pattern_hides_a_built_in_one_until_it_is_removed():
+    with register("attention", force=True):
+        assert used(freeze(swiglu, normal(*INPUTS))) == ["attention"]
+    assert re.search(r"Built-in attention,.*: no match", freeze(swiglu, normal(*INPUTS)).explain())
 
 
 WEIGHT = Tensor([2.0])

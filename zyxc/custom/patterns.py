@@ -63,7 +63,8 @@ def register_pattern(
             )
     callbacks = Callbacks(name, kernel, _checked_space(name, space), when, estimate)
     entry = registry.Registered(
-        pattern_of(name, reference, example),
+        name,
+        functools.partial(pattern_of, name, reference, example),
         _checked_backend(name, backend),
         bool(force),
         bool(any_broadcast),

@@ -63,8 +63,9 @@ def trace(name: str, function: Callable[..., Any], arguments: Sequence[Argument]
     except Exception:
         if not recording.reads:
             raise
+        read = recording.reads[-1]
         raise ValueError(
-            f"{name!r} reads a value at {recording.reads[-1].place}, but it is traced on shapes "
+            f"{name!r} reads a value at {read.file}:{read.line}, but it is traced on shapes "
             "alone; compute with tensors, and branch with Tensor.where"
         ) from None
     finally:

@@ -64,7 +64,7 @@ class Entrant:
 def entrants_for(
     matches: Iterable[Match], entries: Iterable[Registered], values: Values, backend: Backend
 ) -> list[Entrant]:
-    entry_of = {entry.pattern: entry for entry in entries}
+    entry_of = {entry.name: entry for entry in entries}
     entrants: dict[object, Entrant] = {}
     for match in matches:
         is_empty = not all(value.size for value in (*match.inputs, *match.outputs))
@@ -73,7 +73,7 @@ def entrants_for(
             continue
         if not (site := Site(match, values)).ends:
             continue
-        entry = entry_of[match.pattern]
+        entry = entry_of[match.pattern.name]
         inputs = tuple(Operand(value.shape, value.dtype) for value in match.inputs)
         key = entry, inputs, repr(match.scalars)  # Text tells 0.0 from -0.0.
         if key not in entrants:

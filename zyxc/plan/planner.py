@@ -39,8 +39,7 @@ _RUNNERS_KEPT = 4
 @interceptable
 def plan_for(program: Program, options: Options) -> Plan:
     patterns = registry.in_force()
-    names = rule_names().union(entry.name for entry in patterns)
-    if unknown := sorted(options.disable - names):
+    if unknown := sorted(options.disable - (names := disableable())):
         raise SettingError(
             f"disable names {', '.join(map(repr, unknown))}, but the rules and patterns are "
             f"{', '.join(sorted(names))}"
@@ -62,6 +61,11 @@ def plan_for(program: Program, options: Options) -> Plan:
     trace(Debug.TIMINGS, lambda: f"zyxc: planned in {duration(time.perf_counter() - began)}")
     trace(Debug.PLAN, lambda: f"{program}\n{plan.explain()}")
     return plan
+
+
+def disableable() -> frozenset[str]:
+    """The names of the rules and patterns in force."""
+    return rule_names().union(entry.name for entry in registry.in_force())
 
 
 def _stored_or_found(

@@ -28,7 +28,8 @@ class Offer(Tunable, Protocol):
 
 @dataclass(eq=False)
 class Registered:
-    pattern: Pattern
+    name: str
+    trace: Callable[[], Pattern]
     backend: str | None  # None for all
     is_forced: bool
     takes_any_broadcast: bool
@@ -37,9 +38,9 @@ class Registered:
     offer: Callable[[Program, tuple[float, ...], Backend, bool], Offer | None]
     plugin: Plugin | None = None
 
-    @property
-    def name(self) -> str:
-        return self.pattern.name
+    @functools.cached_property
+    def pattern(self) -> Pattern:
+        return self.trace()
 
     @property
     def is_built_in(self) -> bool:
@@ -49,8 +50,9 @@ class Registered:
     @functools.cached_property
     def identity(self) -> str:
         """All that can be known of it without a match, the same in every process."""
-        reference = self.pattern.example, self.pattern.program.digest
-        flags = self.is_forced, self.takes_any_broadcast, self.is_built_in
+        # Plans are keyed on zyxc's own source, so loading one need not trace any built-in.
+        reference = self.is_built_in or (self.pattern.example, self.pattern.program.digest)
+        flags = self.is_forced, self.takes_any_broadcast
         return repr((self.name, reference, self.backend, flags))
 
 
@@ -76,6 +78,8 @@ def add(entry: Registered) -> None:
             raise ValueError(
                 f"there is already a pattern named {entry.name!r}; remove it or choose another name"
             )
+        if not entry.is_built_in:
+            entry.pattern = entry.trace()  # Now, so that its errors point at the caller.
         _registry.entries += (entry,)
 
 

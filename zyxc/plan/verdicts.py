@@ -16,7 +16,7 @@ from zyxc.plan.sightings import Sighting, answer_of
 
 
 def why_left_out(entry: Registered, backend: str, disable: frozenset[str]) -> str | None:
-    if entry.name in disable:
+    if not disable.isdisjoint((entry.name, entry.name.partition("/")[0])):
         return "disabled"
     if backend == "reference":
         return "skipped, since the reference backend runs no kernels"
@@ -25,8 +25,16 @@ def why_left_out(entry: Registered, backend: str, disable: frozenset[str]) -> st
     return None
 
 
-def unmatched(entry: Registered, backend: str, disable: frozenset[str]) -> str:
-    return f"Pattern {entry.name}: {why_left_out(entry, backend, disable) or 'no match'}"
+def unmatched(entries: Iterable[Registered], backend: str, disable: frozenset[str]) -> list[str]:
+    """A line for each of the user's patterns. The many built-in ones share theirs."""
+    lines, built_in = [], collections.defaultdict(list)
+    for entry in entries:
+        reason = why_left_out(entry, backend, disable) or "no match"
+        if entry.is_built_in:
+            built_in[reason].append(entry.name)
+        else:
+            lines.append(f"Pattern {entry.name}: {reason}")
+    return lines + [f"Built-in {', '.join(names)}: {reason}" for reason, names in built_in.items()]
 
 
 class Verdicts:
@@ -41,12 +49,12 @@ class Verdicts:
     def lines(
         self, entries: Iterable[Registered], backend: str, disable: frozenset[str]
     ) -> list[str]:
-        lines = []
-        for entry in entries:
-            own = [each for each in self._contest.entrants if each.entry is entry]
-            told = [f"Pattern {entry.name}: {self._verdict(each)}" for each in own]
-            lines += told or [unmatched(entry, backend, disable)]
-        return lines
+        entrants = sorted(self._contest.entrants, key=lambda each: each.entry.name)
+        matched = {each.entry for each in entrants}
+        return [
+            *(f"Pattern {each.entry.name}: {self._verdict(each)}" for each in entrants),
+            *unmatched([entry for entry in entries if entry not in matched], backend, disable),
+        ]
 
     def warnings(self) -> list[str]:
         messages = []
