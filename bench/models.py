@@ -51,6 +51,16 @@ def resnet(layers, size, x):
     return layers.linear("head", layers.mean_pool(x), size.classes)
 
 
+def attention(layers, size, query, key, value):
+    return layers.attention(query, key, value, size.heads, causal=True)
+
+
+def trained_attention(layers, size, x):
+    """Next to nothing but attention, forward and backward."""
+    operands = (x + layers.table(name, 1, size.classes) for name in ("query", "key", "value"))
+    return attention(layers, size, *operands)
+
+
 def matmul(layers, size, a, b):
     return layers.matmul(a, b)
 

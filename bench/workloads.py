@@ -42,6 +42,13 @@ def _matrices(random, size):
     return _features("rows", "inner")(random, size) + _features("inner", "columns")(random, size)
 
 
+def _attention_operands(random, size):
+    return [
+        random.standard_normal((size.batch, size.tokens, size.width), np.float32) for _ in "qkv"
+    ]
+
+
+_ATTENTION_SIZES = {"batch": (1, 1, 1), "tokens": (4096, 4093, 5), "heads": (4, 3, 2)}
 _images = _features("batch", "colours", "side", "side")
 
 WORKLOADS = {
@@ -121,6 +128,18 @@ WORKLOADS = {
             "wide": ((256, 512, 1024, 2048), (251, 509, 1021, 2039), (7, 9)),
             "classes": (1000, 1001, 3),
         },
+    ),
+    "attention": Workload(
+        models.attention,
+        _attention_operands,
+        trains=False,
+        sizes={**_ATTENTION_SIZES, "width": (256, 195, 6)},
+    ),
+    "attention-training": Workload(
+        models.trained_attention,
+        _features("batch", "tokens", "classes"),
+        trains=True,
+        sizes={**_ATTENTION_SIZES, "classes": (256, 195, 6)},
     ),
     "matmul": Workload(
         models.matmul,

@@ -54,6 +54,10 @@ def broadcast_product(a, b):
     return build.reduce(build.spread(a, [1], shape) * build.spread(b, [0], shape), Op.ADD, [2])
 
 
+def offsets(x):
+    return build.iota(x.shape, 1, DType.I32) - build.iota(x.shape, 0, DType.I32)
+
+
 def flat(x):
     return reshape(x, (x.size,))
 
@@ -200,6 +204,8 @@ CASES = {
     "match-unary-of-view": Case(lambda x: -permute(expand(x, (3, 10)), (1, 0)), (ROW,)),
     "match-binary-of-views": Case(lambda a, b: flat(a) - flat(b), (F, F)),
     "match-view-and-constant": Case(lambda x: flat(x) < 2),
+    "match-lower-triangle": Case(lambda x: where(offsets(x) <= 0, x, -math.inf)),
+    "match-upper-triangle": Case(lambda x: where(where(offsets(x) >= 1, x.like(2), 0) > 1, 3, x)),
     "match-constant-and-view": Case(lambda x: 2 / flat(x)),
 }
 # Nothing that is traced or built in makes a broadcast that changes no size.

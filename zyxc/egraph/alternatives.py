@@ -9,7 +9,9 @@ from zyxc.egraph.merging import MERGE_MATMULS, merged_products
 from zyxc.egraph.patterns import Match, Pattern
 from zyxc.egraph.placement import Site, place
 from zyxc.egraph.registry import in_force
+from zyxc.egraph.rulefiles import built_in
 from zyxc.egraph.saturation import Report, Saturation
+from zyxc.egraph.screening import plausible
 from zyxc.egraph.sketch import sketch_of
 from zyxc.egraph.summing import MERGE_SUMS, merged_sums
 from zyxc.graph.node import Node, ancestors
@@ -61,6 +63,8 @@ def explore(
     files, rewrites = in_force()
     rewrites = tuple(rewrite for rewrite in rewrites if not rewrite.names & disable)
     patterns = [pattern for pattern in patterns if pattern.name not in disable]
+    if files == built_in() and not rewrites:
+        patterns = plausible(patterns, nodes)
     left_sides = {rule.pattern: sketch_of(rule.pattern, files, disable) for rule in rewrites}
     sketches = {pattern: sketch_of(pattern, files, disable) for pattern in patterns}
     inputs = [node for node in nodes if node.op is Op.INPUT]

@@ -152,7 +152,7 @@ class _Overlay:
             found += _merged(self._known[form.operands[0], number], [one])
         for below, views in self._graph.beneath(number):
             for other in self._graph.forms[below]:
-                if not _same_op(form, other):
+                if not _same_op(form, other) or _ranks_differ(form, other):
                     continue
                 bindings = [self._nothing]
                 for pair in zip(form.operands, other.operands, strict=True):
@@ -211,9 +211,17 @@ def _same_op(form: Instruction, other: Instruction) -> bool:
     )
 
 
+def _ranks_differ(form: Instruction, other: Instruction) -> bool:
+    """Other sizes may add or drop an axis somewhere in a product, but not everywhere."""
+    if form.op is not Op.CONTRACT:
+        return False
+    mine, theirs = ((x.shape, *x.attr) for x in (form, other))
+    return all(len(a) != len(b) for a, b in zip(mine, theirs, strict=True))
+
+
 def _merged(these: Sequence[Binding], those: Sequence[Binding]) -> Iterator[Binding]:
     """Each union of one of `these` and one of `those` that agree on the inputs."""
-    for this, that in itertools.product(these, those):
+    for this, that in _pairs(these, those):
         both = []
         for mine, theirs in zip(this, that, strict=True):
             if mine is None or theirs is None:
@@ -224,3 +232,15 @@ def _merged(these: Sequence[Binding], those: Sequence[Binding]) -> Iterator[Bind
                 break
         else:
             yield tuple(both)
+
+
+def _pairs(these: Sequence[Binding], those: Sequence[Binding]) -> Iterable[tuple[Binding, Binding]]:
+    """Every pair, less most of those that disagree, which are nearly all in a backward graph."""
+    if len(these) < 2 or len(those) < 2:
+        return itertools.product(these, those)
+    columns = enumerate(zip(*these, *those, strict=True))
+    shared = [at for at, column in columns if all(isinstance(x, Source) for x in column)]
+    index: dict[Binding, list[Binding]] = {}
+    for that in those:
+        index.setdefault(tuple([that[at] for at in shared]), []).append(that)
+    return ((a, b) for a in these for b in index.get(tuple([a[at] for at in shared]), ()))

@@ -34,6 +34,11 @@ def _length(shape: Shape, axis: int) -> tuple[int] | None:
 
 
 @relation
+def _last_matrix(shape: Shape) -> tuple[int, Shape] | None:
+    return (len(shape) - 1, shape[-2:]) if len(shape) > 1 else None
+
+
+@relation
 def _spelling(value: str, dtype: DType, shape: Shape) -> tuple[str]:
     tensor(shape)
     return (constant_text(parse_constant(value, dtype), dtype),)

@@ -1,0 +1,63 @@
+"""Matrix products by OpenBLAS, if the scipy-openblas32 wheel is installed.
+
+There is no estimate, so one is used only after it has been measured to be faster.
+"""
+
+import functools
+import importlib.util
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import zyxc
+
+# Below this many multiply-adds, a call spends too much of its time packing its operands.
+_SMALLEST = 2**23
+# The reference, its example's shapes, and whether each operand lies transposed.
+_PRODUCTS: dict[str, Any] = {
+    "blas-matmul": (lambda a, b: a @ b, [(2, 3), (3, 5)], (False, False)),
+    "blas-matmul/left-transposed": (lambda a, b: a.T @ b, [(3, 2), (3, 5)], (True, False)),
+    "blas-matmul/right-transposed": (lambda a, b: a @ b.T, [(2, 3), (5, 3)], (False, True)),
+    "blas-matmul/linear": (lambda a, b: a.linear(b), [(7, 2, 3), (5, 3)], (False, True)),
+}
+
+
+def register() -> None:
+    if (library := _library()) is None:
+        return
+    for name, (reference, shapes, transposed) in _PRODUCTS.items():
+        example = [np.empty(shape, np.float32) for shape in shapes]
+        kernel = functools.partial(_source, library, *transposed)
+        zyxc.register_pattern(name, reference, example, kernel, "c", when=_is_worth_a_call)
+
+
+def _library() -> Path | None:
+    """Found without importing the wheel, which would load it and start its threads."""
+    spec = importlib.util.find_spec("scipy_openblas32")
+    folders = map(Path, spec.submodule_search_locations or ()) if spec else ()
+    files = (file for folder in folders for file in sorted(folder.glob("lib/libscipy_openblas*")))
+    return next((file for file in files if file.suffix in (".so", ".dylib")), None)
+
+
+def _is_worth_a_call(match: Any) -> bool:
+    sizes = [math.prod(each.shape) for each in (*match.inputs, *match.outputs)]
+    return math.prod(sizes) >= _SMALLEST**2 and max(sizes) < 2**31
+
+
+def _source(library: Path, left: bool, right: bool, match: Any) -> zyxc.Source:
+    *rows, columns = match.outputs[0].shape
+    # In octal, no character of the path means anything to C.
+    path = "".join(f"\\{byte:03o}" for byte in os.fsencode(library))
+    settings = {
+        "ROWS": math.prod(rows),
+        "COLUMNS": columns,
+        "DEPTH": match.inputs[1].shape[right],
+        "LEFT_TRANSPOSED": int(left),
+        "RIGHT_TRANSPOSED": int(right),
+        "LIBRARY": f'"{path}" /* {library.stat().st_size} bytes: another build is timed anew */',
+    }
+    defines = "".join(f"#define {name} {value}\n" for name, value in settings.items())
+    return zyxc.Source(defines + Path(__file__).with_suffix(".c").read_text())
