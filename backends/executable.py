@@ -146,7 +146,11 @@ class Executable:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Executable:
         codes = [
-            Code(**{name: tuple(v) if isinstance(v, list) else v for name, v in code.items()})
+            Code(
+                **dict[str, Any](
+                    (k, tuple(v) if isinstance(v, list) else v) for k, v in code.items()
+                )
+            )
             for code in data["codes"]
         ]
 

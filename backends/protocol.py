@@ -21,7 +21,7 @@ class Runner(Protocol):
         """Read input `slot` from the contiguous `array`, and write it there if it is state."""
 
     def run(self) -> list[Array]:
-        """New arrays that hold the outputs. If a check fails it raises, and has changed no state."""
+        """New arrays that hold the outputs. A failed check raises, with no state changed."""
 
 
 class DeviceRunner(Runner, Protocol):

@@ -15,9 +15,11 @@ SCALAR_TYPES = {
     DType.U64: "__UINT64_TYPE__",
 }
 
-PRELUDE = "".join(f"typedef {c} {dtype.name.lower()};\n" for dtype, c in SCALAR_TYPES.items()) + (
-    "ZX_INLINE i64 zx_clamp(i64 x, i64 low, i64 high) { return x < low ? low : x > high ? high : x; }\n"
-)
+PRELUDE = "".join(f"typedef {c} {dtype.name.lower()};\n" for dtype, c in SCALAR_TYPES.items())
+PRELUDE += """ZX_INLINE i64 zx_clamp(i64 x, i64 low, i64 high) {
+  return x < low ? low : x > high ? high : x;
+}
+"""
 
 # In registers, F16 and BF16 are their bits, and Bool is all ones or all zeros.
 _IN_REGISTERS = {DType.F16: DType.U16, DType.BF16: DType.U16, DType.Bool: DType.I32}
@@ -26,14 +28,17 @@ _IN_REGISTERS = {DType.F16: DType.U16, DType.BF16: DType.U16, DType.Bool: DType.
 _HALF_CONVERSIONS = {
     "from_bf16": "return (F)(x << 16);",
     "to_bf16": """U bits = (U)x, is_nan = (U)(x != x);
-  return (((bits + 0x7fff + ((bits >> 16) & 1)) >> 16) & ~is_nan) | (((bits >> 16) | 0x40) & is_nan);""",
-    "from_f16": """U size = x & 0x7fff, is_small = (U)(size < 0x400), is_special = (U)(size >= 0x7c00);
+  U rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  return (rounded & ~is_nan) | (((bits >> 16) | 0x40) & is_nan);""",
+    "from_f16": """U size = x & 0x7fff, sign = (x & 0x8000) << 16;
+  U is_small = (U)(size < 0x400), is_special = (U)(size >= 0x7c00);
   U small = (U)((F)(size + 0x3f000000) - 0.5f), normal = (size << 13) + 0x38000000;
-  return (F)((small & is_small) | (normal & ~is_small) | (is_special & 0x7f800000) | (x & 0x8000) << 16);""",
-    "to_f16": """U size = (U)x & 0x7fffffff, is_small = (U)(size < 0x38800000), is_huge = (U)(size >= 0x47800000);
+  return (F)((small & is_small) | (normal & ~is_small) | (is_special & 0x7f800000) | sign);""",
+    "to_f16": """U size = (U)x & 0x7fffffff, sign = (U)x >> 16 & 0x8000;
+  U is_small = (U)(size < 0x38800000), is_huge = (U)(size >= 0x47800000);
   U small = (U)((F)size + 0.5f) - 0x3f000000, huge = 0x7c00 | ((U)(x != x) & 0x200);
   U normal = (size - 0x38000000 + 0xfff + ((size >> 13) & 1)) >> 13;
-  return (small & is_small) | (huge & is_huge) | (normal & ~(is_small | is_huge)) | ((U)x >> 16 & 0x8000);""",
+  return (small & is_small) | (huge & is_huge) | (normal & ~(is_small | is_huge)) | sign;""",
 }
 
 

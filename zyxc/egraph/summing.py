@@ -71,7 +71,7 @@ def _merged(terms: list[Node]) -> list[Node]:
 
 
 def _side_by_side(pads: list[Node]) -> list[Node]:
-    """Padded parts that do not overlap are a concatenation, plus the zero that each was added to."""
+    """Padded parts that do not overlap are a concatenation, plus the zero each was added to."""
     first, axis = pads[0], pads[0].attr.axis
     parts, end = [], 0
     for pad in sorted(pads, key=lambda pad: pad.attr.before):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import importlib
 import math
 from typing import Any, TypeAlias
 
@@ -51,11 +52,10 @@ class DType(enum.Enum):
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is not DType.BF16:
-            return np.dtype(self.value)
-        import ml_dtypes  # It takes several times as long to import as the rest of zyxc.
-
-        return np.dtype(ml_dtypes.bfloat16)
+        if self is DType.BF16:
+            # This teaches NumPy the name, and takes longer than importing the rest of zyxc.
+            importlib.import_module("ml_dtypes")
+        return np.dtype(str(self.value))
 
     @property
     def accumulator(self) -> DType:

@@ -104,12 +104,15 @@ class Contraction(Template):
         target = self.target
         for column, roles in enumerate(self._roles):
             itemsize = roles.fold.dtype.itemsize
-            packs = [AHEAD] if roles.is_right_steady else [IN_PLACE, BY_BLOCK]
+            packs = [AHEAD] if roles.is_right_steady else [IN_PLACE, BY_BLOCK, AHEAD]
             stages = (0, 1) if roles.is_left_transposed else (0,)
             depth = 256 if roles.is_left_transposed else 1024
             block = min(depth, volume(roles.depth)) * itemsize
             width = max((w for w in _WIDTHS if w * block <= target.level2_bytes // 2), default=16)
-            sharing = [(1, BY_ROWS), *itertools.product([target.threads], self.space["divide"])]
+            sharing = [
+                (1, BY_ROWS),
+                *itertools.product(self._thread_counts[1:], self.space["divide"]),
+            ]
             for (rows, vectors), pack, stage, (threads, divide) in itertools.product(
                 self._best_tiles(roles), packs, stages, sharing
             ):
@@ -188,7 +191,7 @@ class Contraction(Template):
         elif schedule["pack"] == BY_BLOCK:
             cycles += tiling.rows.number * depth * across * pack
         elif not roles.is_right_steady:
-            cycles += depth * across * (pack + 2)
+            cycles += depth * across * (pack + 4)
         if schedule["stage"]:
             filled = min(lanes, schedule["rows"]) if roles.is_left_transposed else lanes
             cycles += tiling.columns.number * height * depth / filled * (stage + 1)
@@ -211,6 +214,8 @@ class Contraction(Template):
         run = tiling.columns.size * roles.fold.dtype.itemsize
         moved = self._traffic * (1 + (tiling.columns.number > 1) * _PREFETCH_RUN_BYTES / run)
         seconds = self.target.seconds(cycles * volume(roles.outer), moved, threads, tiling.busy)
+        if schedule["pack"] == AHEAD and not roles.is_right_steady:
+            seconds += self.target.seconds(0, 0, threads)
         if tiling.depth_parts > 1:
             parts = volume(self.computation.kept) * tiling.depth_parts * roles.fold.dtype.itemsize
             seconds += self.target.seconds(0, 3 * parts, threads)

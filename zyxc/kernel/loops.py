@@ -57,7 +57,8 @@ class Intrinsic(enum.Enum):
     SHUFFLE = enum.auto()  # for each lane, its source among the lanes of both operands
 
 
-class Access(NamedTuple):
+@dataclass(frozen=True)
+class Access:
     """`width` neighbouring elements. In a load, any further lanes are zero."""
 
     buffer: Buffer

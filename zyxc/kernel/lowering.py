@@ -188,7 +188,9 @@ class _Lowering:
         positions = self._frame.reduction(node, position)
         assert positions is not None, "fusion let through a reduction that does not fit"
         wide = dtype.accumulator
-        factors = [_cast(self._value(x, at), wide) for x, at in zip(node.inputs, positions)]
+        factors = [
+            _cast(self._value(x, at), wide) for x, at in zip(node.inputs, positions, strict=True)
+        ]
         combine = node.attr.combine if op is Op.REDUCE else Op.ADD
         return _cast(Fold(wide, combine, tuple(factors), frozenset(self._frame.reduced)), dtype)
 

@@ -26,7 +26,8 @@ VECTOR_FUNCTIONS = frozenset(
 _CYCLES_PER_SECOND = 3e9
 _BYTES_PER_CYCLE = 12  # between one core and the shared cache
 _CALL_SECONDS = 2e-8
-_BARRIER_SECONDS = 1.2e-6  # includes fetching inputs from the other cores' caches
+_POST_SECONDS = 6e-8  # for each thread that is given a share
+_BARRIER_SECONDS = 1.1e-6  # includes fetching inputs from the other cores' caches
 _SLOW_OPS = {Op.DIV: 4.0, Op.SQRT: 5.0, Op.MAX: 1.0, Op.MIN: 1.0}
 
 
@@ -50,7 +51,7 @@ class Target:
         """For one function that computes for `cycles` and moves `traffic` bytes, in all."""
         moving = traffic / _BYTES_PER_CYCLE
         total = max(cycles, moving) + 0.3 * min(cycles, moving)
-        launch = _BARRIER_SECONDS if threads > 1 else _CALL_SECONDS
+        launch = _BARRIER_SECONDS + _POST_SECONDS * threads if threads > 1 else _CALL_SECONDS
         return total / (threads * balance) / _CYCLES_PER_SECOND + launch
 
 

@@ -102,8 +102,11 @@ class Tiling:
         height, width = volume(roles.rows), roles.column.extent
         row_count = ceil_div(height, schedule["height"]) if self.is_summed_in_memory else 1
         counts = [row_count, ceil_div(width, max(schedule["width"], self.width))]
+        tiles = ceil_div(height, self.height), ceil_div(width, self.width)
         while divide != BY_DEPTH and balance(batch * math.prod(counts), threads) < 0.97:
-            counts[divide] += 1
+            # Once there is a task for every tile one way, the other way is divided too.
+            is_exhausted = counts[divide] >= tiles[divide] and math.prod(counts) < threads
+            counts[1 - divide if is_exhausted else divide] += 1
         self.rows = Blocks.even(height, counts[BY_ROWS], self.height)
         self.columns = Blocks.even(width, counts[BY_COLUMNS], self.width)
         self.row_block = Variable("m", self.rows.number)

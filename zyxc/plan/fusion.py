@@ -113,7 +113,7 @@ class _Growth:
         self._operations = self._read_count = 0
 
     def region(self) -> Region:
-        members, inputs = [*reversed(self._siblings), self._form], []
+        members, inputs = [*reversed(self._siblings), self._form], list[Node]()
         for root in members:
             self._reads[root], self._readers[root] = {}, []
         for root in members:
@@ -235,9 +235,11 @@ class _Growth:
             return [(at, _reach_through(node)) for at, _ in through_view(node, position)]
         if op in (Op.REDUCE, Op.CONTRACT):
             positions = self._frame.reduction(node, position)
-            if positions is None or op is Op.REDUCE or is_product(node):
+            if positions is None:
+                return None
+            if op is Op.REDUCE or is_product(node):
                 reach = _Reach.AS_OPERAND if op is Op.CONTRACT else _EXACTLY
-                return positions and [(at, reach) for at in positions]
+                return [(at, reach) for at in positions]
             shared = _Reach.REPEATEDLY | _Reach.PARTLY
             return [
                 (at, shared if _span(node, labels) < node.size else _EXACTLY)
