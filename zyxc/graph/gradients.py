@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from zyxc.graph.adjoints import ADJOINTS
-from zyxc.graph.node import Node
+from zyxc.graph.node import Node, next_serial
 from zyxc.graph.ops import Op
 
 # (gradient of the result, the result, its sources...) -> a gradient or None for each source
@@ -16,8 +16,16 @@ def with_gradient(value: Node, sources: Sequence[Node], rule: GradientRule) -> N
     return Node(Op.CUSTOM_GRADIENT, (value, *sources), value.shape, value.dtype, rule)
 
 
-def gradients(target: Node, sources: Sequence[Node], history: Sequence[Node]) -> list[Node]:
-    """The gradient of the sum of `target` for each source, through `history`, oldest first."""
+def gradients(
+    target: Node,
+    sources: Sequence[Node],
+    history: Sequence[Node],
+    ends: list[tuple[int, int]] | None = None,
+) -> list[Node]:
+    """The gradient of the sum of `target` for each source, through `history`, oldest first.
+
+    `ends` receives, for each node that is differentiated, a serial from just after, and its own.
+    """
     influenced, path = set(sources), []
     for node in history:
         inputs = _differentiable_inputs(node)
@@ -37,6 +45,8 @@ def gradients(target: Node, sources: Sequence[Node], history: Sequence[Node]) ->
                 if part is not None:
                     assert part.shape == source.shape and part.dtype is source.dtype, (node, part)
                     totals[source] = totals[source] + part if source in totals else part
+        if ends is not None:
+            ends.append((next_serial(), node.serial))
     return [totals.get(source) or source.like(0) for source in sources]
 
 

@@ -6,13 +6,14 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from zyxc.graph import build
 from zyxc.graph.dtypes import DType, from_bits
 from zyxc.graph.node import Node, Shape, ancestors, form
 from zyxc.graph.ops import MARKERS, Failure, Op
+from zyxc.graph.origin import Origin
 
 
 class Instruction(NamedTuple):
@@ -53,6 +54,8 @@ class Program:
     updates: tuple[tuple[int, int], ...] = ()
     # Slots of inputs that seldom change, so that work on them alone is worth keeping.
     steady: tuple[int, ...] = ()
+    # (instruction, the user's line). They are no part of the structure, or of any key.
+    origins: tuple[tuple[int, Origin], ...] = field(default=(), compare=False, repr=False)
 
     @classmethod
     def capture(
@@ -62,6 +65,7 @@ class Program:
         updates: Mapping[Node, Node] | None = None,
         steady: Iterable[Node] = (),
         between: Iterable[Node] | None = None,
+        origins: Iterable[tuple[Node, Origin]] = (),
     ) -> Program:
         """The program that computes `outputs` and `updates` from any nodes as `inputs`.
 
@@ -104,6 +108,7 @@ class Program:
             tuple(checks),
             tuple((slots[old], positions[new]) for old, new in updates.items()),
             tuple(sorted(slots[node] for node in steady)),
+            tuple((positions[node], origin) for node, origin in origins),
         )
 
     @property
@@ -147,7 +152,7 @@ def _words(op: Op, dtype: DType, attr: Any) -> list[str]:
         return [hex(attr) if value != value else str(value.item())]
     if hasattr(attr, "_fields"):
         return [
-            f"{name}={field.name.lower() if isinstance(field, Op) else field}"
-            for name, field in attr._asdict().items()
+            f"{name}={part.name.lower() if isinstance(part, Op) else part}"
+            for name, part in attr._asdict().items()
         ]
     return [] if attr is None else [str(attr)]

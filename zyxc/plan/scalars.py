@@ -50,6 +50,7 @@ def _with_inputs(program: Program, constants: list[int]) -> Program:
         instructions=tuple(steps),
         input_count=count + len(constants),
         outputs=moved(*program.outputs),
+        origins=tuple((moved(at)[0], origin) for at, origin in program.origins),
         checks=tuple(
             check._replace(failed=moved(check.failed)[0], details=moved(*check.details))
             for check in program.checks

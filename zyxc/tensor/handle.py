@@ -18,7 +18,7 @@ from zyxc.graph.memory import copied
 from zyxc.graph.node import Node, Shape, form, next_serial
 from zyxc.graph.ops import Op
 from zyxc.tensor import eager
-from zyxc.tensor.recording import Cell, note_read, repoint, thread
+from zyxc.tensor.recording import Cell, note_op, note_read, repoint, thread
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -206,6 +206,7 @@ def assign(tensor: Cell, node: Node) -> None:
         for recording in recordings:
             recording.note_assign(tensor)
         repoint(tensor, build.alias(node))
+        note_op(recordings)
     else:
         repoint(tensor, node)
         eager.defer(tensor)
@@ -233,7 +234,9 @@ def wrap(node: Node) -> Tensor:
 def _note_result(tensor: Cell) -> None:
     if not (recordings := thread.open):
         eager.defer(tensor)
-    elif (returned := recordings[0].returned) is not None:
+        return
+    note_op(recordings)
+    if (returned := recordings[0].returned) is not None:
         returned.append(weakref.ref(tensor))
 
 

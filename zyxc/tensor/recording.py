@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
@@ -12,9 +11,9 @@ from typing import Any, NamedTuple
 from zyxc.graph import build
 from zyxc.graph.node import Node, by_age, next_serial
 from zyxc.graph.ops import Op
+from zyxc.tensor.lines import Lines, user_frame
 
 _DATA = Op.DATA
-_LIBRARIES = ("zyxc", "numpy")
 
 
 class Cell:
@@ -64,6 +63,7 @@ class Recording:
         self.start = next_serial()
         self.end = math.inf
         self.is_rolled_back = False
+        self.lines = Lines()
         self.reads: list[Read] = []
         self.assumptions: dict[tuple[int, str], tuple[object, str, object]] = {}
         # For jit: the tensor behind each stand-in by its id, and every tensor that an op returned.
@@ -216,10 +216,14 @@ def on_open_tape(node: Node) -> bool:
     return any(recording.made(node) for recording in thread.open)
 
 
+def note_op(recordings: list[Recording]) -> None:
+    for recording in recordings:
+        if recording.lines.is_noting:
+            recording.lines.note_op()
+
+
 def note_read(node: Node) -> None:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
-        frame = frame.f_back
+    frame = user_frame()
     for recording in thread.open:
         recording.reads.append(Read(node, frame.f_code.co_filename, frame.f_lineno))
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from zyxc.errors import DTypeError, TapeError
 from zyxc.graph import build
 from zyxc.graph.gradients import gradients
-from zyxc.graph.node import Node, form
+from zyxc.graph.node import Node, form, next_serial
 from zyxc.graph.ops import Op
 from zyxc.graph.program import Program
 from zyxc.plan import Options, run_once
@@ -97,7 +97,10 @@ class Tape:
                 root if source is target else _latest_used(history or [node_of(source)], used)
                 for source, history in zip(wanted, histories, strict=True)
             ]
-            results = gradients(root, nodes, computed)
+            began, ends = next_serial(), list[tuple[int, int]]()
+            results = gradients(root, nodes, computed, ends)
+            for each in thread.open:
+                each.lines.note_gradient(began, ends)
             found_gradients = [view_of(build.alias(result)) for result in results]
         finally:
             if not was_open:
@@ -121,7 +124,9 @@ class Tape:
         try:
             options = Options.resolve(device=next((n.device for n in nodes if n.device), None))
             inputs = eager.arrays_of([_behind_aliases(leaf) for leaf in leaves])
-            results = run_once(Program.capture(leaves, nodes, between=computed), inputs, options)
+            origins = recording.lines.origins(computed)
+            program = Program.capture(leaves, nodes, between=computed, origins=origins)
+            results = run_once(program, inputs, options)
         except BaseException:
             if was_open:
                 recording.roll_back()

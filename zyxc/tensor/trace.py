@@ -5,11 +5,12 @@ from __future__ import annotations
 import linecache
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from zyxc.errors import TapeError, ZyxcWarning
 from zyxc.graph import build
 from zyxc.graph.node import Node, ancestors, form, substitute
+from zyxc.graph.origin import Origin
 from zyxc.graph.program import Program
 from zyxc.tensor.handle import view_of
 from zyxc.tensor.recording import Cell, Recording
@@ -28,6 +29,7 @@ class Trace:
     restarted: list[Cell]  # those of `written` that look like state, but were made on the tape
     looked_at: list[Cell]  # those whose values Python saw
     device: str | None
+    origins: Sequence[tuple[Node, Origin]] = field(default=(), kw_only=True)
 
     @property
     def input_count(self) -> int:
@@ -42,7 +44,8 @@ class Trace:
         state = self.placeholders[self.input_count : first_held]
         updates = dict(zip(reversed(state), reversed(self.results), strict=False))
         steady = self.placeholders[first_held:]
-        return Program.capture(self.placeholders, self.results[:first_update], updates, steady)
+        outputs = self.results[:first_update]
+        return Program.capture(self.placeholders, outputs, updates, steady, origins=self.origins)
 
     def warn_of_local_state(self) -> None:
         for cell in self.restarted:
@@ -106,9 +109,14 @@ def close(
     leaves = [*input_nodes, *state, *held]
     placeholders = [build.placeholder(at, n.shape, n.dtype) for at, n in enumerate(leaves)]
     returned = set(map(id, (*outputs, *inputs)))
+    stand_ins = dict(zip(leaves, placeholders, strict=True))
+    recording.lines.note_freeze()
+    history = ancestors(results, stand_ins.__contains__)
+    origins = dict(recording.lines.origins(node for node in history if node not in stand_ins))
+    copies = substitute([*results, *origins], stand_ins)
     return Trace(
         placeholders=placeholders,
-        results=substitute(results, dict(zip(leaves, placeholders, strict=True))),
+        results=copies[: len(results)],
         state=list(state.values()),
         held=[entered[leaf] if leaf in entered else view_of(leaf) for leaf in held],
         written=list(local.values()),
@@ -120,6 +128,7 @@ def close(
         ],
         looked_at=looked_at,
         device=next((node.device for node in results if node.device), None),
+        origins=list(zip(copies[len(results) :], origins.values(), strict=True)),
     )
 
 
