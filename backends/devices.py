@@ -17,7 +17,7 @@ def canonical_device(device: str | None) -> str:
     name, _, index = str(given).strip().lower().partition(":")
     name = "c" if name == "cpu" else name
     if name not in BACKENDS or index not in ("", "0"):
-        origin = "device" if device else "ZYXC_BACKEND"
+        origin = "device" if device else settings.origins()["backend"]
         raise BackendError(
             f"{origin} is {given!r}, which is no device; use {' or '.join(BACKENDS)}"
         )

@@ -22,7 +22,7 @@ _REMEDY = "install gcc or clang, run `pip install 'zyxc[cc]'`, or point CC at a 
 
 
 class MissingCompiler(BackendError):
-    pass
+    cause = ""  # the message without its remedy
 
 
 @dataclass(frozen=True)
@@ -51,17 +51,19 @@ class Toolchain:
             raise failure(f"{self.command[0]} could not compile a kernel:\n{cause}")
 
 
+def installed() -> list[list[str]]:
+    """The commands of the compilers on this machine, the preferred one first."""
+    commands = [[name] for name in ("cc", "gcc", "clang") if shutil.which(name)]
+    if importlib.util.find_spec("ziglang"):
+        commands.append([sys.executable, "-m", "ziglang", "cc"])
+    return commands
+
+
 @functools.cache
 def find_toolchain(cc: str | None) -> Toolchain:
     """The compiler that CC names, else the first that works. Flags in CC override zyxc's own."""
-    if cc:
-        candidates = [shlex.split(cc)]
-    else:
-        candidates = [[name] for name in ("cc", "gcc", "clang") if shutil.which(name)]
-        if importlib.util.find_spec("ziglang"):
-            candidates.append([sys.executable, "-m", "ziglang", "cc"])
     problems = []
-    for words in candidates:
+    for words in [shlex.split(cc)] if cc else installed():
         own = [word for word in words if word.startswith(("-m", "-O", "-f")) and word != "-m"]
         command = (*words, *_FLAGS, *_HOST_FLAGS.get(platform.machine(), ()), *own)
         try:
@@ -75,9 +77,10 @@ def find_toolchain(cc: str | None) -> Toolchain:
                 (line for line in error.stderr.splitlines() if "error" in line), "it failed"
             )
             problems.append(f"{words[0]}: {reason}")
-    raise MissingCompiler(
-        f"no usable C compiler ({'; '.join(problems) or 'none found'}); {_REMEDY}"
-    )
+    cause = "; ".join(problems) or "none found"
+    missing = MissingCompiler(f"no usable C compiler ({cause}); {_REMEDY}")
+    missing.cause = cause
+    raise missing
 
 
 _PROBE = """#if !__has_builtin(__builtin_shufflevector)

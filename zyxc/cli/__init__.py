@@ -3,14 +3,26 @@
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import typer
 
+from zyxc.cli import db
+from zyxc.cli.doctor import doctor
+from zyxc.cli.explain import explain
 from zyxc.cli.train import train
+from zyxc.cli.tune import tune
 from zyxc.errors import ZyxcError
+
+# Typer does not export it, and keeps it in a different package from one release to the next.
+_UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(train)
+app.command()(doctor)
+app.command()(explain)
+app.command()(tune)
+app.add_typer(db.app, name="db")
 
 
 @app.callback()
@@ -22,12 +34,26 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line. A failure that the user can put right is one line, not a traceback."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _report("warning", message)
-        try:
-            app(arguments, prog_name="zyxc")
-        except (ZyxcError, OSError, MemoryError) as error:
-            _report("error", str(error) or "out of memory")
-            sys.exit(1)
+        sys.exit(_status_of(sys.argv[1:] if arguments is None else list(arguments)))
+
+
+def _status_of(arguments: list[str]) -> int:
+    try:
+        return app(arguments or ["--help"], prog_name="zyxc", standalone_mode=False) or 0
+    except _UsageError as error:
+        if not type(error).__name__.startswith("NoArgsIsHelp"):  # That one has shown the help.
+            command = error.ctx.command_path if error.ctx else "zyxc"
+            _report("error", f"{error.format_message()} (see `{command} --help`)")
+        return 2
+    except typer.Abort:
+        _report("error", "aborted")
+    except MemoryError as error:
+        _report("error", f"out of memory. {error}")
+    except (ZyxcError, OSError) as error:
+        _report("error", error)
+    return 1
 
 
 def _report(kind: str, message: object) -> None:
-    print(f"zyxc: {kind}: {message}", file=sys.stderr)
+    lines = (line.strip() for line in str(message).splitlines())
+    print(f"zyxc: {kind}: {' '.join(filter(None, lines))}", file=sys.stderr)

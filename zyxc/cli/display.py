@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
 from rich.console import Console
@@ -69,12 +69,39 @@ def show_plan(console: Console, plan: Plan) -> None:
     )
     for kernel in plan.kernels:
         ops = " ".join(dict.fromkeys(map(str, kernel.ops)))
-        table.add_row(kernel.name, duration(kernel.seconds), _basis(kernel.measured), ops)
+        table.add_row(
+            _in_ascii(kernel.name), duration(kernel.seconds), _basis(kernel.measured), ops
+        )
     console.print(table, soft_wrap=False)
+    console.print(plan_summary(plan))
+
+
+def show_table(console: Console, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A column of names, and columns of figures."""
+    table = Table(
+        Column(headings[0], overflow="fold"),
+        *(Column(heading, justify="right", no_wrap=True) for heading in headings[1:]),
+        box=box.SIMPLE_HEAD if console.is_terminal else None,
+    )
+    for row in rows:
+        table.add_row(*(printable(str(cell)) for cell in row))
+    console.print(table, soft_wrap=False)
+
+
+def printable(text: str) -> str:
+    """Text from a file, with nothing in it that a terminal would act on."""
+    return _in_ascii(text).encode("unicode_escape").decode()
+
+
+def plan_summary(plan: Plan) -> str:
     summary = f"Plan: {duration(plan.seconds)} {_basis(plan.measured)}"
     if plan.greedy_seconds is not None:
         summary += f"; greedy plan: {duration(plan.greedy_seconds)}"
-    console.print(f"{summary}; {len(plan.kernels)} kernels, {plan.peak_bytes / 1024:,.0f} KiB")
+    return f"{summary}; {len(plan.kernels)} kernels, {plan.peak_bytes / 1024:,.0f} KiB"
+
+
+def _in_ascii(text: str) -> str:
+    return text.translate({ord("×"): "*", ord("…"): "...", ord("µ"): "u"})
 
 
 def _basis(measured: bool) -> str:

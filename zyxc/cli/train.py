@@ -1,5 +1,6 @@
 """`zyxc train`: a small classifier, trained through the whole compiler."""
 
+import contextlib
 import math
 import statistics
 import time
@@ -11,10 +12,15 @@ from typer import BadParameter, Option
 
 import zyxc
 from zyxc import FrozenTape, Tape, Tensor, nn, optim
+from zyxc.backends.devices import canonical_device
 from zyxc.cli import datasets, display
+from zyxc.cli.dashboard import Dashboard
 from zyxc.cli.datasets import Examples
+from zyxc.cli.networks import Model, network
 from zyxc.errors import ZyxcError
 from zyxc.graph.dtypes import Array
+
+_JUDGED_AT_ONCE = 1000
 
 
 def _positive(value: float) -> float:
@@ -32,6 +38,14 @@ def train(
             show_default="5,000 MNIST digits",
         ),
     ] = None,
+    model: Annotated[
+        Model, Option(help="One hidden layer, or two convolutions before that.")
+    ] = Model.MLP,
+    device: Annotated[
+        str | None,
+        Option(metavar="NAME", help="c or reference.", show_default="ZYXC_BACKEND, or c"),
+    ] = None,
+    tui: Annotated[bool, Option("--tui", help="Draw live curves, if on a terminal.")] = False,
     epochs: Annotated[int, Option(min=1, help="Passes over the training images.")] = 15,
     batch_size: Annotated[int, Option(min=1, help="Images in each step.")] = 64,
     hidden: Annotated[int, Option(min=1, help="Width of the hidden layer.")] = 128,
@@ -47,57 +61,76 @@ def train(
     ] = None,
     seed: Annotated[int, Option(min=0, max=2**63 - 1, help="Seeds weights and shuffling.")] = 0,
 ) -> None:
-    """Train a one-hidden-layer image classifier, and show the plan that ran it."""
+    """Train a small image classifier, and show the plan that ran it."""
     console = display.open_console()
+    device = canonical_device(device)
     dataset = datasets.digits() if data is None else datasets.from_idx(data)
     training, held_out = dataset.training, dataset.held_out
-    pixels = training.images.shape[1]
     batch_size = min(batch_size, len(training))
-    console.print(f"Data: {dataset.name}, {len(training):,} to train, {len(held_out):,} held out")
-    console.print(f"Network: {pixels}-{hidden}-{dataset.classes}, Adam, batches of {batch_size}")
-
     zyxc.manual_seed(seed)
-    model = nn.Sequential(nn.Linear(pixels, hidden), nn.ReLU(), nn.Linear(hidden, dataset.classes))
+    classifier, widths = network(model, dataset, hidden)
+    console.print(f"Data: {dataset.name}, {len(training):,} to train, {len(held_out):,} held out")
+    console.print(f"Network: {widths}, Adam, batches of {batch_size}, on {device}")
+
+    is_live = tui and console.is_terminal and not console.is_dumb_terminal
     optimizer = optim.Adam(learning_rate=learning_rate)
     images, labels = Tensor(training.images[:batch_size]), Tensor(training.labels[:batch_size])
     started = time.perf_counter()
-    with display.search_progress(console), Tape(model) as tape:
-        loss = model(images).cross_entropy(labels)
-        optimizer.update(model, tape.gradient(loss, model))
-        step = tape.freeze([loss], inputs=[images, labels], tune=tune)
+    with display.search_progress(console), Tape(classifier) as tape:
+        scores = classifier(images)
+        loss = scores.cross_entropy(labels)
+        optimizer.update(classifier, tape.gradient(loss, classifier))
+        outputs = [loss, scores] if is_live else [loss]
+        step = tape.freeze(outputs, inputs=[images, labels], device=device, tune=tune)
     planning = display.duration(time.perf_counter() - started)
     console.print(f"Planned in {planning} with {step.plan.trials} trials")
 
     shuffler = np.random.default_rng(seed)
     step_seconds: list[float] = []
-    for epoch in range(1, epochs + 1):
-        # Every replay has the same shape, so a different remainder sits out each epoch.
-        order = shuffler.permutation(len(training))[len(training) % batch_size :]
-        mean_loss, seconds = _run_epoch(step, training, order.reshape(-1, batch_size))
-        if not math.isfinite(mean_loss):
-            raise ZyxcError(f"the loss became {mean_loss} in epoch {epoch}; lower --learning-rate")
-        step_seconds += seconds
-        accuracy = _accuracy(model, held_out)
-        console.print(f"Epoch {epoch:2}/{epochs}  loss {mean_loss:.4f}  accuracy {accuracy:.1%}")
+    steps, title = len(training) // batch_size, f"{model} on {device}"
+    board = Dashboard(console, title, epochs, steps, batch_size, step.plan.peak_bytes)
+    with board if is_live else contextlib.nullcontext():
+        for epoch in range(1, epochs + 1):
+            # Every replay has the same shape, so a different remainder sits out each epoch.
+            order = shuffler.permutation(len(training))[len(training) % batch_size :]
+            mean, seconds = _run_epoch(step, training, order.reshape(steps, batch_size), board)
+            if not math.isfinite(mean):
+                raise ZyxcError(f"the loss became {mean} in epoch {epoch}; lower --learning-rate")
+            step_seconds += seconds
+            accuracy = board.held_out_accuracy = _accuracy(classifier, held_out, device)
+            line = f"Epoch {epoch:2}/{epochs}  loss {mean:.4f}  accuracy {accuracy:.1%}"
+            if not is_live:
+                console.print(f"{line}  {steps * batch_size / sum(seconds):,.0f} images/s")
 
-    display.show_plan(console, step.plan)
+    if is_live:  # The list of kernels would push the curves off the screen.
+        console.print(display.plan_summary(step.plan))
+    else:
+        display.show_plan(console, step.plan)
     median = display.duration(statistics.median(step_seconds))
     console.print(f"Step time: {median} (median of {len(step_seconds):,}, loss read back)")
     console.print(f"Held-out accuracy: {accuracy:.1%}", style="bold")
 
 
-def _run_epoch(step: FrozenTape, examples: Examples, batches: Array) -> tuple[float, list[float]]:
-    """The mean loss over `batches`, which are rows of indices, and the time of each step."""
+def _run_epoch(
+    step: FrozenTape, examples: Examples, batches: Array, board: Dashboard
+) -> tuple[float, list[float]]:
+    """The mean loss over `batches`, which are rows of indices, and the time of each step.
+
+    A step that also gives its scores is shown on `board`.
+    """
     total, seconds = 0.0, []
     for batch in batches:
         inputs = [examples.images[batch], examples.labels[batch]]
         started = time.perf_counter()
-        (loss,) = step.replay(inputs)
+        loss, *scores = step.replay(inputs)
         total += loss.item()
         seconds.append(time.perf_counter() - started)
+        if scores:
+            board.note_step(loss.item(), np.mean(scores[0].numpy().argmax(1) == inputs[1]))
     return total / len(batches), seconds
 
 
-def _accuracy(model: nn.Module, examples: Examples) -> float:
-    guesses = model(Tensor(examples.images)).argmax(dim=1).numpy()
-    return float(np.mean(guesses == examples.labels))
+def _accuracy(classifier: nn.Module, examples: Examples, device: str) -> float:
+    parts = np.split(examples.images, range(_JUDGED_AT_ONCE, len(examples), _JUDGED_AT_ONCE))
+    guesses = [classifier(Tensor(part, device=device)).argmax(dim=1).numpy() for part in parts]
+    return float(np.mean(np.concatenate(guesses) == examples.labels))

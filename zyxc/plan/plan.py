@@ -49,6 +49,7 @@ class Plan:
     notes: tuple[str, ...]  # how the plan was found, and every fallback
     trials: int = 0  # schedules that this freeze tried on the device
     basis: Basis | None = field(default=None, kw_only=True, repr=False, compare=False)
+    account: str = field(default="", repr=False, compare=False)  # see `plan.account`
     runner: Callable[[], Runner] = field(kw_only=True, repr=False, compare=False)
 
     def explain(self) -> str:

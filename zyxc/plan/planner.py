@@ -60,6 +60,8 @@ def plan_for(program: Program, options: Options) -> Plan:
     plan, trace = stored.plan, options.settings.trace
     trace(Debug.TIMINGS, lambda: f"zyxc: planned in {duration(time.perf_counter() - began)}")
     trace(Debug.PLAN, lambda: f"{program}\n{plan.explain()}")
+    kernels = (*plan.setup, *plan.kernels)
+    trace(Debug.SOURCE, lambda: "\n".join(f"// {each.name}\n{each.source}" for each in kernels))
     return plan
 
 
@@ -75,11 +77,12 @@ def _stored_or_found(
     store = PlanStore(program, options, backend, rules)
     with contextlib.closing(Precedents(program, options, backend, rules)) as precedents:
         stored, news = store.read(), set[str]()
+        shows_loops = options.settings.debug & Debug.LOOPS  # A stored plan has none to show.
         patterns_hold = stored is None or still_hold(stored.sightings, patterns, backend)
         if stored and patterns_hold and (basis := stored.plan.basis):
             news = precedents.news(basis)
             is_enough = stored.effort >= effort_of(options) and not options.is_offline
-            if is_enough and news.issubset(basis["seen"]):
+            if is_enough and news.issubset(basis["seen"]) and not shows_loops:
                 return stored
         searches = precedents.searches()
         earlier = searches if patterns_hold else ()

@@ -15,6 +15,7 @@ from zyxc.backends.protocol import Backend
 from zyxc.egraph import explore
 from zyxc.graph.program import Program
 from zyxc.kernel.listing import listing
+from zyxc.plan.accounting import account_of
 from zyxc.plan.assembly import Problem, assemble
 from zyxc.plan.candidates import Candidate, Kernels
 from zyxc.plan.choices import Choices
@@ -87,6 +88,7 @@ class _Search:
         sought = [e.pattern for e in patterns if not why_left_out(e, backend.name, options.disable)]
         alternatives = explore(nodes, roots, options.disable, steady=steady, patterns=sought)
         self._report = alternatives.report
+        self._account_of = functools.partial(account_of, nodes, alternatives)
         ends = (*range(program.input_count), *program.results)
         value_at = {at: alternatives.canonical[nodes[at]] for at in ends}
         results = [value_at[at] for at in program.results]
@@ -274,6 +276,7 @@ class _Search:
             notes=tuple(notes),
             trials=self._tuner.trials,
             basis=self._precedents.basis(source, kernels, self._costs),
+            account=self._account_of(candidates, kernels, self._costs, executable).text(),
             runner=functools.partial(self._backend.load, executable),
         )
         return Stored(plan, executable, effort, verdicts.sightings(), verdicts.warnings())
@@ -290,7 +293,6 @@ class _Search:
                 Debug.LOOPS,
                 lambda: f"# {candidate.name}\n{listing(generator.kernel(cost.schedule))}",
             )
-        trace(Debug.SOURCE, lambda: f"// {candidate.name}\n{source}")
         offer = next((e.offer for e in self._contest.entrants if e.offer is kernel), None)
         return PlannedKernel(
             candidate.name,

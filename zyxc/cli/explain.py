@@ -1,0 +1,62 @@
+"""`zyxc explain`: why the plans of a script or a saved tape are what they are."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from zyxc.cli import display
+from zyxc.cli.targets import Arguments, Limit, Target, freezes_of
+from zyxc.errors import ZyxcError
+from zyxc.files import replacing
+from zyxc.plan import Options
+from zyxc.report.findings import Findings
+from zyxc.report.page import page
+from zyxc.report.text import text
+from zyxc.tensor.lines import noting_every_tape
+
+
+def explain(
+    target: Target,
+    arguments: Arguments = None,
+    html: Annotated[
+        Path | None,
+        Option(metavar="FILE", dir_okay=False, help="Write one self-contained page instead."),
+    ] = None,
+    tune: Annotated[
+        float | None,
+        Option(
+            metavar="SECONDS",
+            help="Time to search for each plan.",
+            show_default="what the target asks for",
+        ),
+    ] = None,
+    limit: Limit = None,
+) -> None:
+    """Show each plan of a script or a saved tape, and how it was chosen."""
+    if tune is not None:
+        tune = Options.resolve(tune=tune).tune
+    if html:  # The script may run for long, and may change the working folder.
+        html = _checked(html.resolve(), target)
+    with noting_every_tape():
+        freezes = freezes_of(target, arguments or (), tune=tune, limit=limit)
+    plans = [Findings(each.program, each.options, each.plan, each.place) for each in freezes]
+    if html is None:
+        print("\n\n".join(map(text, plans)))
+        return
+    contents = page(plans)
+    if html.exists() and not html.is_file():  # A device or a pipe must not be replaced.
+        html.write_text(contents, encoding="utf-8")
+    else:
+        with replacing(html) as temporary:
+            temporary.write_text(contents, encoding="utf-8")
+        display.open_console().print(f"Wrote {html}")
+
+
+def _checked(html: Path, target: Path) -> Path:
+    if html.exists() and target.exists() and html.samefile(target):
+        raise ZyxcError(f"--html would overwrite the target, {target}; name another file")
+    if not html.exists() and not (html.parent.is_dir() and os.access(html.parent, os.W_OK)):
+        raise ZyxcError(f"--html names a file in {html.parent}, which is no folder to write in")
+    return html
