@@ -17,7 +17,7 @@ from zyxc.errors import (
     ZyxcWarning,
 )
 from zyxc.graph.dtypes import DType
-from zyxc.io import load_weights, save_weights
+from zyxc.io import load, load_weights, save_weights
 from zyxc.tensor.conversion import from_dlpack
 from zyxc.tensor.frozen import FrozenTape
 from zyxc.tensor.functional.einsum import einsum
@@ -50,6 +50,7 @@ __all__ = [
     "from_dlpack",
     "jit",
     "linalg",
+    "load",
     "load_rules",
     "load_weights",
     "manual_seed",

@@ -18,6 +18,7 @@ from zyxc.errors import ZyxcError
 from zyxc.graph.program import Program
 from zyxc.plan import Options, Plan
 from zyxc.plan.hooks import Planner, intercepting
+from zyxc.plan.rulebook import Rulebook
 
 Target = Annotated[Path, Argument(metavar="TARGET", help="A saved tape or a Python script.")]
 Arguments = Annotated[
@@ -36,6 +37,7 @@ class Freeze(NamedTuple):
     options: Options  # as the target gave them
     plan: Plan  # that the target ran with
     place: str  # `train.py:31`, or the name of the saved tape
+    rules: Rulebook  # that were in force; the script may have removed some since
 
 
 class _Enough(BaseException):
@@ -59,7 +61,8 @@ def freezes_of(
     def collect(planner: Planner, program: Program, options: Options) -> Plan:
         given = options if tune is None else dataclasses.replace(options, tune=tune)
         plan = planner(program, given)
-        freeze = Freeze(program, options, plan, _place(traceback.extract_stack(), target))
+        place = _place(traceback.extract_stack(), target)
+        freeze = Freeze(program, options, plan, place, Rulebook.in_force())
         found.setdefault((program, options.device, options.disable), freeze)
         if len(found) == limit:
             raise _Enough

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 
 from zyxc.errors import DTypeError, FormatError, ZyxcError
-from zyxc.files import replacing
+from zyxc.files import saving
 from zyxc.graph import build
 from zyxc.graph.dtypes import Array
 from zyxc.graph.memory import copied
@@ -47,19 +47,11 @@ def save_weights(path: str | os.PathLike[str], weights: Any) -> None:
         tensors[name] = tensor
     eager.realize(list(tensors.values()))
     arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
-    target = Path(os.path.realpath(path))  # A link stays a link.
     try:
-        with replacing(target) as temporary:
-            temporary.touch()
-            mode = (target if target.exists() else temporary).stat().st_mode
+        with saving(Path(path)) as temporary:
             safetensors.numpy.save_file(arrays, temporary, {VERSION_KEY: str(VERSION)})
-            with temporary.open("rb") as file:
-                os.fsync(file.fileno())
-            temporary.chmod(mode)  # The library makes files that only their owner can read.
     except safetensors.SafetensorError as error:
         raise OSError(f"save_weights could not write {os.fspath(path)}: {error}") from None
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
 def _named(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:

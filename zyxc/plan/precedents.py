@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from zyxc.autotune_db import Device, Outcome, Search, Store, Trial
+from zyxc.autotune_db import Device, Outcome, Record, Search, Store, Trial
 from zyxc.autotune_db.encoding import encoded
+from zyxc.backends.c.toolchain import MissingCompiler
+from zyxc.backends.devices import backend_for
 from zyxc.backends.protocol import Backend
 from zyxc.graph.program import Program
 from zyxc.kernel import GENERATOR_VERSION
@@ -83,3 +86,19 @@ class Precedents:
         return [t for t in trials if (t.schedule, t.seconds) == (use["schedule"], use["seconds"])][
             :1
         ]
+
+
+def adopt(records: Sequence[Record], options: Options) -> float | None:
+    """Put a saved plan's records in the database. The effort of its search, if on this device."""
+    try:
+        backend = backend_for(options.device, options.settings)
+    except MissingCompiler:  # The planner reports that.
+        return None
+    search = next((record for record in records if isinstance(record, Search)), None)
+    if backend is None or search is None:
+        return None
+    with contextlib.closing(Store(options.settings.cache)) as store:
+        known = store.searches(search.program, search.device.fingerprint)
+        if all(each.identity != search.identity for each in known):
+            store.add(records)
+    return search.effort if search.device.fingerprint == backend.fingerprint else None

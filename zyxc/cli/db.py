@@ -1,0 +1,165 @@
+"""`zyxc db`: looking at tuning records, and moving them between caches."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from zyxc import settings
+from zyxc.autotune_db import Device, Kernel, Record, Search, Store, Trial, exchange
+from zyxc.backends import cache
+from zyxc.backends.devices import backend_for, canonical_device
+from zyxc.cli import display
+from zyxc.errors import BackendError, FormatError
+from zyxc.kernel import GENERATOR_VERSION
+from zyxc.tune.gains import tally
+
+app = Typer(no_args_is_help=True, help="List, export, merge and prune tuning records.")
+
+_DAY = 24 * 60 * 60
+
+
+@app.command("list")
+def list_(
+    limit: Annotated[int, Option(min=0, help="Kernels to show for a device; 0 for all.")] = 40,
+) -> None:
+    """Show each device's kernels, the slowest first."""
+    console, here = display.open_console(), _own_fingerprint()
+    with _store() as store:
+        records = store.everything()
+    console.print(f"{store.path}: {_counted(records)}")
+    devices: dict[Device, list[Record]] = collections.defaultdict(list)
+    for record in records:
+        devices[record.device].append(record)
+    for device, own in devices.items():
+        use = "this machine" if device.fingerprint == here else "seeds only"
+        title = f"{device.backend}: {device.description} [{device.fingerprint[:8]}, {use}]"
+        console.print(f"\n{display.printable(title)}: {_counted(own)}", style="bold")
+        tallies = [(tally(trials), kernel) for kernel, trials in _by_kernel(own).items()]
+        tallies.sort(key=lambda pair: pair[0].seconds or math.inf, reverse=True)
+        rows = [
+            (
+                kernel.description,
+                each.trials,
+                each.rejected,
+                display.duration(each.seconds) if each.seconds else "none",
+                f"{each.speedup:.2f}x",
+            )
+            for each, kernel in tallies[: limit or None]
+        ]
+        display.show_table(console, ("kernel", "trials", "rejected", "best", "gain"), rows)
+        if len(rows) < len(tallies):
+            console.print(f"{len(tallies) - len(rows)} more; --limit 0 shows them all")
+
+
+@app.command()
+def export(file: Annotated[Path, Argument(help="The JSON Lines file to write.")]) -> None:
+    """Write every record to a file that `merge` reads."""
+    with _store() as store:
+        if file.exists() and store.path.exists() and file.samefile(store.path):
+            raise FormatError(f"{file} is the tuning database itself; export to another file")
+        records = store.everything()
+    exchange.write(file, records)
+    if file.is_file():  # Otherwise the records may have gone to standard output.
+        display.open_console().print(f"Exported {_counted(records)} to {file}")
+
+
+@app.command()
+def merge(files: Annotated[list[Path], Argument(help="Files that `export` wrote.")]) -> None:
+    """Add the records of some files: all of them or, if a line is bad, none."""
+    try:
+        records = [record for file in files for record in exchange.read(file)]
+    except FormatError as error:
+        raise FormatError(f"{error}; nothing was merged") from None
+    with _store() as store:
+        added = store.merge(records)
+    console, here = display.open_console(), _own_fingerprint()
+    console.print(f"Read {_counted(records)}: {added:,} new, {len(records) - added:,} known")
+    if others := [record for record in records if record.device.fingerprint != here]:
+        console.print(
+            f"From another chip, thread count or compiler, and so only seeds: {_counted(others)}"
+        )
+
+
+@app.command()
+def prune(
+    older_than: Annotated[
+        float | None,
+        Option(min=0, metavar="DAYS", help="Also the kernels and searches with no newer record."),
+    ] = None,
+    other_devices: Annotated[
+        bool, Option("--other-devices", help="Also the records of other devices.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
+) -> None:
+    """Remove records that earlier code generators made, and files beyond the cache's limit."""
+    given, here = settings.current(), _own_fingerprint()
+    if other_devices and here is None:
+        raise BackendError(
+            "--other-devices would remove every record, since no device here runs kernels; "
+            "`zyxc doctor` shows why"
+        )
+    since = -math.inf if older_than is None else time.time() - older_than * _DAY
+    with _store() as store:
+        records = store.everything()
+        # A kernel's trials go together, since its times are relative to each other.
+        latest = {_subject(record): record.finished for record in records}
+        unwanted = [
+            record
+            for record in records
+            if _is_obsolete(record)
+            or latest[_subject(record)] < since
+            or (other_devices and record.device.fingerprint != here)
+        ]
+        surplus = cache.surplus(given.cache, given.cache_limit)
+        if not dry_run:
+            store.remove(unwanted)
+            cache.evict(surplus)
+    freed = sum(entry.nbytes for entry in surplus) / 2**20
+    display.open_console().print(
+        f"{'Would remove' if dry_run else 'Removed'} {_counted(unwanted)}, and {freed:,.1f} MiB of "
+        f"binaries and plans; {len(records) - len(unwanted):,} records stay"
+    )
+
+
+def _store() -> contextlib.closing[Store]:
+    return contextlib.closing(Store(settings.current().cache))
+
+
+def _own_fingerprint() -> str | None:
+    try:
+        backend = backend_for(canonical_device(None), settings.current())
+    except BackendError:
+        return None
+    return backend.fingerprint if backend else None
+
+
+def _by_kernel(records: Iterable[Record]) -> dict[Kernel, list[Trial]]:
+    kernels = collections.defaultdict(list)
+    for record in records:
+        if isinstance(record, Trial):
+            kernels[record.kernel].append(record)
+    return kernels
+
+
+def _subject(record: Record) -> tuple[str, str]:
+    key = record.program if isinstance(record, Search) else record.kernel.key
+    return key, record.device.fingerprint
+
+
+def _is_obsolete(record: Record) -> bool:
+    version = _subject(record)[0].partition("-")[0]
+    return version in map(str, range(GENERATOR_VERSION))
+
+
+def _counted(records: list[Record]) -> str:
+    searches = sum(isinstance(record, Search) for record in records)
+    trials = len(records) - searches
+    return f"{trials:,} trial{'s' * (trials != 1)} and {searches:,} search{'es' * (searches != 1)}"

@@ -1,0 +1,118 @@
+"""`zyxc tune`: a long search ahead of time, for every freeze that a target makes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Iterator
+from typing import Annotated
+
+from rich.console import Console
+from typer import BadParameter, Exit, Option
+
+from zyxc.autotune_db import Store
+from zyxc.backends.devices import backend_for
+from zyxc.cli import display
+from zyxc.cli.targets import Arguments, Freeze, Limit, Target, freezes_of
+from zyxc.errors import BackendError
+from zyxc.plan import Plan, plan_for
+from zyxc.tune.gains import tally
+from zyxc.tune.progress import Progress, listening
+
+_EVEN_SHARE = 0.2  # of the budget is split evenly, so that a quick plan still gets its times
+_INTERRUPTED = 130
+
+
+def _positive(value: float) -> float:
+    if not 0 < value < math.inf:
+        raise BadParameter(f"{value} is not a positive number of seconds.")
+    return value
+
+
+def tune(
+    target: Target,
+    budget: Annotated[
+        float, Option(metavar="SECONDS", callback=_positive, help="Time for all the freezes.")
+    ],
+    arguments: Arguments = None,
+    limit: Limit = None,
+) -> None:
+    """Search for faster plans, carrying on from the trials on record."""
+    console = display.open_console()
+    found = freezes_of(target, arguments or (), tune=0, limit=limit)
+    # The quickest go first, so that what they leave of their time passes to those that need it.
+    waiting = sorted((f for f in found if f.plan.basis), key=lambda freeze: freeze.plan.seconds)
+    if not waiting:
+        raise BackendError(
+            f"{target} runs on the reference backend, which has no kernels to tune; "
+            "`zyxc doctor` shows the others"
+        )
+    if len(waiting) < len(found):
+        console.print(f"Left out: {len(found) - len(waiting)} on the reference backend")
+    deadline = time.monotonic() + budget
+    try:
+        while waiting and (left := deadline - time.monotonic()) > 0:
+            seconds = left * _share_of_first([freeze.plan.seconds for freeze in waiting])
+            _tune_one(console, waiting.pop(0), seconds)
+    except KeyboardInterrupt:
+        console.print("Interrupted. Every finished trial is kept, and the same command resumes.")
+        raise Exit(_INTERRUPTED) from None
+    if waiting:
+        console.print(f"No time was left for {', '.join(freeze.place for freeze in waiting)}")
+
+
+def _share_of_first(seconds: list[float]) -> float:
+    even = 1 / len(seconds)
+    own = seconds[0] / sum(seconds) if sum(seconds) else even
+    return _EVEN_SHARE * even + (1 - _EVEN_SHARE) * own
+
+
+def _tune_one(console: Console, freeze: Freeze, seconds: float) -> None:
+    console.print(f"{freeze.place}: tuning for up to {seconds:.1f} s", style="bold")
+    console.print(f"Before. {display.plan_summary(freeze.plan)}")
+    began, options = time.time(), dataclasses.replace(freeze.options, tune=seconds, is_offline=True)
+    with freeze.rules.reinstated(), display.search_progress(console), _gains_shown(console):
+        plan = plan_for(freeze.program, options)
+    _show_kernels(console, freeze, plan, began)
+    console.print(f"After {plan.trials} trials. {display.plan_summary(plan)}")
+
+
+@contextlib.contextmanager
+def _gains_shown(console: Console) -> Iterator[None]:
+    shown = 0
+
+    def show(progress: Progress) -> None:
+        nonlocal shown
+        for kernel, before, after in progress.gains[shown:]:
+            console.print(f"  {before / after:.2f}x to {display.duration(after)}: {kernel}")
+        shown = len(progress.gains)
+
+    with listening(show):
+        yield
+
+
+def _show_kernels(console: Console, freeze: Freeze, plan: Plan, began: float) -> None:
+    """The kernels that each replay runs, those that take most of its time first."""
+    backend = backend_for(freeze.options.device, freeze.options.settings)
+    assert backend and plan.basis
+    uses = [(key, use) for key, use in plan.basis["kernels"].items() if use["runs"]]
+    uses.sort(key=lambda pair: pair[1]["runs"] * (pair[1]["seconds"] or 0), reverse=True)
+    rows = []
+    with contextlib.closing(Store(freeze.options.settings.cache)) as store:
+        for key, use in uses:
+            trials = store.trials(key, backend.fingerprint)
+            now, then = tally(trials), tally(trial for trial in trials if trial.finished < began)
+            rows.append(
+                (
+                    use["name"],
+                    use["runs"],
+                    display.duration(use["seconds"]) if use["seconds"] else "modelled",
+                    f"{then.trials}+{now.trials - then.trials}",
+                    f"{now.speedup / then.speedup:.2f}x",
+                    f"{now.speedup:.2f}x",
+                )
+            )
+    headings = "kernel", "runs", "time", "trials", "gain now", "gain in all"
+    display.show_table(console, headings, rows)
