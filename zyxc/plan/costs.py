@@ -12,7 +12,7 @@ from zyxc.errors import BackendError
 from zyxc.kernel.template import Schedule
 from zyxc.plan.candidates import Candidate
 from zyxc.tune.tunable import Tunable
-from zyxc.tune.tuner import Tuner
+from zyxc.tune.tuner import Tuner, first_guesses
 
 _STEADY_SHARE = 1e-4  # of its time, for a kernel that runs only now and then
 _HOST_CALL_SECONDS = 1e-5
@@ -40,7 +40,7 @@ class Costs:
     def _look_up(self, kernel: Tunable) -> Cost:
         if timing := self._tuner.best(kernel):
             return Cost(timing.schedule, timing.seconds, measured=True)
-        for schedule in kernel.guesses:
+        for schedule in first_guesses(kernel):
             if not self._tuner.is_rejected(kernel, schedule):
                 # A kernel with no model cannot compete before it is checked and timed.
                 return Cost(schedule, kernel.estimate(schedule) or math.inf, measured=False)

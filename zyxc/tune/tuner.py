@@ -31,6 +31,11 @@ _PATIENCE = 4  # trials without a gain, and up to `_MORE_PATIENCE` more by share
 _MORE_PATIENCE = 16
 
 
+def first_guesses(kernel: Tunable) -> list[Schedule]:
+    """The schedules that are checked in turn. If all are rejected, so is the kernel."""
+    return kernel.guesses[: None if kernel.is_strict else _FIRST_GUESSES]
+
+
 class Tuner:
     """One for each freeze. It starts nothing and writes nothing until it tries a schedule."""
 
@@ -96,7 +101,7 @@ class Tuner:
 
     def _first_guess(self, kernel: Tunable) -> Proposal | None:
         if self._trials.can_try(kernel) and not self.best(kernel):
-            for guess in kernel.guesses[: None if kernel.is_strict else _FIRST_GUESSES]:
+            for guess in first_guesses(kernel):
                 if not self.is_rejected(kernel, guess):
                     return Proposal(kernel, guess, "guess")
         return None
