@@ -1,0 +1,83 @@
+"""State is overwritten only when that is safe, and the arena reuses what is free."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+from tests.plan.steps import arrays, frozen
+from zyxc import Tape, Tensor
+from zyxc.plan import arena
+
+SIDE = 45
+# Each takes two states, and gives their next values and then the outputs. NumPy can run them too.
+STEPS = {
+    "swap": lambda a, b: (b, a),
+    "swap with work": lambda a, b: (b * 2, a - 1),
+    "both from both": lambda a, b: (a + b, a - b),
+    "one value for both": lambda a, b: (a + b, a + b),
+    "shift along": lambda a, b: (a + 1, a),
+    "transpose": lambda a, b: (a.T, b + b.T),
+    "each other's transpose": lambda a, b: (a + b.T, b - a.T),
+    "reverse": lambda a, b: (a[::-1] + 1, b[:, ::-1]),
+    "own row": lambda a, b: (a - a[0], b - b[:, -1:]),
+    "own mean": lambda a, b: (a - a.mean(0) + 1, b - b.mean() + 1),
+    "own product": lambda a, b: (a @ a / SIDE, b + a @ b / SIDE),
+    "unchanged": lambda a, b: (a, b.T.T, a),
+    "old state is an output": lambda a, b: (a + 1, b * a, a, b.T),
+    "new state is an output twice": lambda a, b: (a + 1, b, a + 1, a + 1),
+    "old state is read last": lambda a, b: (a + 1, b, ((a + 1) @ b).T @ a / SIDE),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_updates_in_place(name):
+    expected = arrays((SIDE, SIDE), (SIDE, SIDE))
+    a, b = map(Tensor, expected)
+    with Tape() as tape:
+        next_a, next_b, *outputs = STEPS[name](Tensor(a), Tensor(b))
+        a.assign(next_a)
+        b.assign(next_b)
+        step = tape.freeze(outputs, device="c")
+    for _ in range(3):
+        outputs, expected = step.replay([]), STEPS[name](*expected[:2])
+        for found, wanted in zip((a, b, *outputs), expected, strict=True):
+            np.testing.assert_allclose(found.numpy(), wanted, rtol=1e-4, atol=1e-4)
+
+
+def test_a_late_check_comes_before_the_first_write_to_state():
+    w, at = Tensor([1.0, 2.0]), Tensor([0])
+    with Tape(at) as tape:
+        w.assign(w + 1)
+        step = tape.freeze([w[w.sum().long() * at]], device="c")
+    step.replay([at])
+    with pytest.raises(IndexError, match="index 7"):
+        step.replay([Tensor([1])])
+    assert w.tolist() == [2, 3]
+
+
+def test_a_deep_network_needs_no_more_memory_than_a_shallow_one():
+    def peak(depth):
+        def network(x, w):
+            for _ in range(depth):
+                x = (x @ w / 8).tanh()
+            return x
+
+        return frozen(network, (128, 64), (64, 64)).plan.peak_bytes
+
+    assert peak(24) < peak(4) + 2 * 128 * 64 * 4
+
+
+def test_buffers_share_the_arena_only_if_their_lives_do_not_overlap():
+    chance = random.Random(0)
+    starts = [chance.randrange(100) for _ in range(200)]
+    lives = [arena.Life(at, at + chance.randrange(8), chance.randrange(1, 5000)) for at in starts]
+    offsets, total = arena.place(lives)
+    placed = list(zip(offsets, lives, strict=True))
+    assert all(at % 64 == 0 and at + life.nbytes <= total for at, life in placed)
+    for (at, life), (other_at, other) in itertools.combinations(placed, 2):
+        if life.first <= other.last and other.first <= life.last:
+            assert at + life.nbytes <= other_at or other_at + other.nbytes <= at
+    most = max(sum(x.nbytes for x in lives if x.first <= time <= x.last) for time in range(100))
+    assert total < 1.5 * most
