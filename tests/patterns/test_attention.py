@@ -211,7 +211,12 @@ def test_a_transformer_layer_gets_both_kernels_unasked():
     assert patterns_in(frozen) == ["attention/causal", "attention/causal/backward"]
 
 
-@pytest.mark.parametrize("attention", [sdpa(), causal_by_hand])
+def with_values_made_last(q, k, v):
+    """The gradient of `v` is then used before those of `q` and `k` are made."""
+    return (scores(q, k) / 8).softmax(-1) @ v.tanh()
+
+
+@pytest.mark.parametrize("attention", [with_values_made_last, causal_by_hand])
 def test_memory_grows_linearly_with_length(attention):
     half, whole = (
         freeze(with_gradients(attention), operands((1, 2), tokens, tokens, 64, 64)).plan.peak_bytes

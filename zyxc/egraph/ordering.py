@@ -52,9 +52,15 @@ def acyclic_forms(
 
 
 def needed_in_order(
-    roots: Iterable[int], needs: Callable[[int], Iterable[int]], traced: int
+    roots: Iterable[int],
+    needs: Callable[[int], Iterable[int]],
+    traced: int,
+    turns: Mapping[int, int] | None = None,
 ) -> list[int]:
-    """What `roots` need: traced classes in their own order, others just before their first user."""
+    """What `roots` need: traced classes in their own order, others just before their first user.
+
+    A class in `turns` takes the turn of the earlier one given there.
+    """
     needed = set(roots)
     waiting = list(needed)
     while waiting:
@@ -68,7 +74,7 @@ def needed_in_order(
         yield from (operand for operand in needs(number) if operand not in order)
         order[number] = None
 
-    for number in sorted(needed):
+    for number in sorted(needed, key=lambda number: ((turns or {}).get(number, number), number)):
         if number < traced and number not in order:
             descend(number, place)
     return list(order)

@@ -33,18 +33,20 @@ def place(
     for number in classes.contested & forms.keys():
         forms[number] += choice.other_forms(number)
 
-    def needed(extra: Mapping[int, Sequence[int]]) -> list[int]:
+    def needed(extra: Mapping[int, Sequence[int]], turns: Mapping[int, int]) -> list[int]:
         def needs(number: int) -> list[int]:
             return [*_operands(forms[number]), *extra.get(number, ())]
 
-        return needed_in_order(roots, needs, classes.traced)
+        return needed_in_order(roots, needs, classes.traced, turns)
 
-    order = needed({})
+    order = needed({}, {})
     if sites:
         _keep_routes_to({at for site in sites for at in site.outputs}, set(order), usable, forms)
         positions = {number: position for position, number in enumerate(usable)}
         sites = [site for site in sites if _fits(site, positions, forms)]
-        order = needed(_before_last_output(sites))
+        # A kernel runs at its last output, so the users of its first must not come in between.
+        turns = {max(site.outputs): min(site.outputs) for site in sites}
+        order = needed(_before_last_output(sites), turns)
     ordered = {number: forms[number] for number in order}
     fitting = {site for site in sites if max(site.outputs) in ordered}
     whole = {*roots, *(at for site in fitting for at in (*site.inputs, *site.outputs))}

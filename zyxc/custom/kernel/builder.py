@@ -72,7 +72,7 @@ class Kernel:
         return Array(self._draft, buffer, sizes)
 
     def groups(self, *counts: int) -> Iterator[Any]:
-        """Runs its body once for each group, in any order or at once. A kernel has one such loop."""
+        """Runs its body once for each group, in any order. A kernel has one such loop."""
         if self._has_groups or len(self._draft.blocks) > 1:
             raise ValueError("Kernel: a kernel has one loop over groups(), around all other blocks")
         self._has_groups = True
