@@ -15,6 +15,7 @@ from zyxc.custom.implementation import Implementable, Implementation, Match
 from zyxc.errors import ZyxcError
 from zyxc.graph.node import form
 from zyxc.graph.program import Program
+from zyxc.kernel import GENERATOR_VERSION
 from zyxc.kernel.lowering import Piece
 from zyxc.kernel.template import Schedule
 from zyxc.tune.bench import forms_of
@@ -83,13 +84,14 @@ class KernelOffer:
         self._callbacks = callbacks
         self._match = match
         self._backend = backend
-        self._seconds = seconds
+        self.estimated_seconds = seconds
         self._implementations: dict[tuple[int, ...], Implementation] = {}
         first = self._implementation(dict.fromkeys(callbacks.space, 0))
         self.space = {name: tuple(range(len(values))) for name, values in callbacks.space.items()}
         self.space |= {_OWN + name: values for name, values in first.space.items()}
         self.family = f"pattern {callbacks.name} {_digest(callbacks.space)[:8]}"
-        self.key = f"pattern-{_digest(piece.digest, callbacks.space, first.digest, is_strict)}"
+        content = _digest(piece.digest, callbacks.space, first.digest, is_strict)
+        self.key = f"{GENERATOR_VERSION}-{content}"
         self.sizes = tuple(size for each in match.inputs for size in each.shape)
 
     @functools.cached_property
@@ -115,7 +117,7 @@ class KernelOffer:
         return None if own is None else self._joined(positions, implementation, own)
 
     def estimate(self, schedule: Schedule) -> float | None:
-        return self._seconds
+        return self.estimated_seconds
 
     def routine(self, schedule: Schedule) -> Routine:
         implementation = self._implementation(schedule)

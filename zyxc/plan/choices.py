@@ -47,27 +47,24 @@ class Choices:
     def with_patterns(self, entrants: Sequence[Entrant], values: Values) -> Choices:
         """`values` are this program's again, with the patterns' arguments laid out row-major."""
         sites = {_candidate(each, site): (each, site) for each in entrants for site in each.sites}
-        kernels = self.problem.kernels
-        if values.layouts == self.problem.values.layouts:
-            fused = self.candidates
-        else:
-            fused = find_candidates(values, kernels)
-        # A consumer always takes in a cheap producer, so those that read it must be grown apart.
+        # A consumer always takes in a cheap producer, so regions are grown again to stop at these.
         stored = {value for _, site in sites.values() for value in (*site.useful, *site.ends)}
         cut = copy.copy(values)
         cut.fusible = {edge for edge in values.fusible if edge[0] not in stored}
-        known = {(c.inputs, c.outputs, c.members) for c in fused}
-        added = [
-            dataclasses.replace(c, is_greedy=False) if c.is_greedy else c
-            for c in find_candidates(cut, kernels, sites)
-            if c in sites or (c.inputs, c.outputs, c.members) not in known
+        before = self.problem.values.layouts
+        crossing = [
+            dataclasses.replace(c, is_greedy=False)
+            for c in self.candidates
+            if not stored.isdisjoint(c.members[1:])
+            and all(values.layouts[value] == before[value] for value in (*c.inputs, *c.outputs))
         ]
+        candidates = find_candidates(cut, self.problem.kernels, [*sites, *crossing])
         for candidate, (_, site) in sites.items():
             outputs = (v if v in site.useful else build.alias(v) for v in site.outputs)
             candidate.outputs = tuple(outputs)
         return Choices(
             dataclasses.replace(self.problem, values=values),
-            sorted([*added, *fused], key=lambda candidate: candidate.position),
+            candidates,
             {c: site for c, (entrant, site) in sites.items() if entrant.entry.is_forced},
         )
 

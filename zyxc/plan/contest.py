@@ -84,7 +84,7 @@ class Contest:
             return True
         if self._stake(entrant) <= entrant.entry.is_built_in * _LEAST_SHARE * total:
             return False
-        return offer.estimate(offer.guesses[0]) is None or self._is_faster(entrant, _HOPELESS)
+        return offer.estimated_seconds is None or self._is_faster(entrant, _HOPELESS)
 
     def _audition(self, began: float, budget: float, stop_early: bool) -> None:
         total = sum(self.costs.of_candidate(c).seconds for c in self._plan if not c.is_steady)

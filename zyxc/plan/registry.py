@@ -22,6 +22,10 @@ from zyxc.tune.tunable import Tunable
 class Offer(Tunable, Protocol):
     """A pattern's kernel for one match. A schedule settles into itself only for the same code."""
 
+    @property
+    def estimated_seconds(self) -> float | None:
+        """What the pattern's `estimate` says, which is the same for every schedule."""
+
     def shown(self, schedule: Schedule) -> dict[str, object]:
         """A schedule in the words of the pattern's author."""
 

@@ -41,7 +41,7 @@ class Sighting(NamedTuple):
 
 
 def answer_of(offer: Offer | None) -> str:
-    return f"{offer.key} {offer.estimate(offer.guesses[0])}" if offer else "refused"
+    return f"{offer.key} {offer.estimated_seconds}" if offer else "refused"
 
 
 def still_hold(

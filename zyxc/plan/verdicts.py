@@ -30,7 +30,7 @@ def unmatched(entries: Iterable[Registered], backend: str, disable: frozenset[st
     lines, built_in = [], collections.defaultdict(list)
     for entry in entries:
         reason = why_left_out(entry, backend, disable) or "no match"
-        if entry.is_built_in:
+        if entry.is_built_in and reason != "disabled":
             built_in[reason].append(entry.name)
         else:
             lines.append(f"Pattern {entry.name}: {reason}")
@@ -52,7 +52,7 @@ class Verdicts:
         entrants = sorted(self._contest.entrants, key=lambda each: each.entry.name)
         matched = {each.entry for each in entrants}
         return [
-            *(f"Pattern {each.entry.name}: {self._verdict(each)}" for each in entrants),
+            *dict.fromkeys(f"Pattern {e.entry.name}: {self._verdict(e)}" for e in entrants),
             *unmatched([entry for entry in entries if entry not in matched], backend, disable),
         ]
 
@@ -69,17 +69,15 @@ class Verdicts:
         return messages
 
     def sightings(self) -> list[Sighting]:
-        return [
-            Sighting(
-                each.entry.name,
-                each.inputs,
-                each.scalars,
-                answer_of(each.offer),
-                tuple(map(dict, self._history(each.offer).seconds)) if each.offer else (),
-            )
-            for each in self._contest.entrants
-            if each.fits
-        ]
+        """Plans are keyed on zyxc's source, so a built-in is asked again only for what it loads."""
+        found = []
+        for each in self._contest.entrants:
+            offer, is_users = each.offer, not each.entry.is_built_in
+            if each.fits and (is_users or (offer and self._uses[offer])):
+                tried = tuple(map(dict, self._history(offer).seconds)) if offer and is_users else ()
+                answer = answer_of(offer)
+                found.append(Sighting(each.entry.name, each.inputs, each.scalars, answer, tried))
+        return found
 
     @property
     def are_final(self) -> bool:
@@ -99,7 +97,7 @@ class Verdicts:
         if not entrant.fits:
             return f"no match {where}, which broadcast unlike the example (see `any_broadcast`)"
         if offer is None:
-            return f"refused by `when` {where}"
+            return "refused by `when`" + f" {where}" * (not entrant.entry.is_built_in)
         own, generated = self._contest.own(entrant), self._contest.generated(entrant)
         times = f"{_time(own)} against {_time(generated)} for generated code"
         uses, sites = self._uses[offer], len(entrant.sites)
@@ -110,8 +108,9 @@ class Verdicts:
             return f"rejected {where}: {rejection}"
         if all(site.is_steady for site in entrant.sites) and not entrant.entry.is_forced:
             return f"matched {where}, but that work is done once and not on each replay"
-        if not own.measured and offer.estimate(offer.guesses[0]) is None:
-            return f"matched {where}, but was not timed; freeze with a larger `tune`"
+        if not own.measured and offer.estimated_seconds is None:
+            hint = "; freeze with a larger `tune`" * (not entrant.entry.is_built_in)
+            return f"matched {where}, but was not timed{hint}"
         if own.seconds < generated.seconds:
             return f"lost {where}: {times}, but the plan as a whole is faster without it"
         return f"lost {where}: {times}"
