@@ -91,7 +91,7 @@ class Step:
         return (x @ y.transpose(-1, -2) if x.ndim > 1 else x[:, None] * y) / x.shape[-1]
 
     def _op_convolve(self, x, _):
-        x = x.reshape(-1, *((1, 1) + x.shape)[-2:])
+        x = x.reshape(-1, *(1, *x.shape)[-2:])
         weight = self._leaf([self._chance.choice(_SIZES), x.shape[1], 3])
         return x.conv1d(weight, padding=1, stride=self._chance.randint(1, 2)) / x.shape[1]
 
@@ -127,7 +127,7 @@ class Step:
 
 
 def history(seed, dtype, length, device):
-    """Every output and every state of three replays, with a held tensor assigned before the last."""
+    """The outputs and the state of three replays, with a held tensor assigned before the last."""
     step = Step(seed, dtype)
     frozen, found = step.freeze(length, device=device), []
     for replay in range(3):

@@ -123,7 +123,8 @@ def test_a_second_process_needs_no_search_and_gives_the_same_bits(empty_cache):
             step = tape.freeze([loss], inputs=[x, y], device="c")
         results = [step.replay([x, y])[0] for _ in range(3)] + list(model.parameters())
         imported = sorted({"egglog", "optuna", "highspy"} & set(sys.modules))
-        print(json.dumps([step.plan.trials, imported, [t.numpy().tobytes().hex() for t in results]]))
+        bits = [result.numpy().tobytes().hex() for result in results]
+        print(json.dumps([step.plan.trials, imported, bits]))
     """
     trials, imported, bits = processes.run(script, ZYXC_TUNE="", PYTHONHASHSEED="1")
     assert trials > 0 and "egglog" in imported

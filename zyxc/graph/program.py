@@ -6,7 +6,8 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from zyxc.graph import build
@@ -101,7 +102,7 @@ class Program:
                 operands = tuple([positions[source] for source in sources]) if sources else ()
             key = (op, operands, node.shape, node.dtype, node.attr)
             positions[node] = numbered.setdefault(key, len(numbered))
-        return cls(
+        program = cls(
             tuple(map(_instruction, numbered)),
             len(inputs),
             tuple(positions[node] for node in outputs),
@@ -110,6 +111,11 @@ class Program:
             tuple(sorted(slots[node] for node in steady)),
             tuple((positions[node], origin) for node, origin in origins),
         )
+        return _inlined(program) if Inline in map(type, map(itemgetter(-1), numbered)) else program
+
+    def __hash__(self) -> int:
+        """By a sample, since a loop looks up its whole step every time."""
+        return hash((self.outputs, self.instructions[:: 1 + len(self.instructions) // 32]))
 
     @property
     def inputs(self) -> tuple[Instruction, ...]:
@@ -144,6 +150,56 @@ class Program:
         lines += [f"check %{c.failed} {c.details} {tuple(c.failure)}" for c in self.checks]
         lines += [f"update %{slot} to %{at}" for slot, at in self.updates]
         return "\n".join([*lines, "return " + ", ".join(f"%{at}" for at in self.outputs)])
+
+
+@dataclass(frozen=True, eq=False)
+class Inline:
+    """The attribute of a CALL node that stands for a whole program with one output and no checks.
+
+    `Program.capture` puts that program's instructions in its place.
+    """
+
+    body: Program
+
+
+def _inlined(program: Program) -> Program:
+    flat, added = _flattened(program)
+    origins = tuple((new, origin) for at, origin in program.origins for new in added[at])
+    return replace(flat, origins=origins) if origins else flat
+
+
+@functools.lru_cache(maxsize=8)
+def _flattened(program: Program) -> tuple[Program, list[range]]:
+    """`program` with each Inline spelled out, and the instructions that each of its own became."""
+    numbered: dict[tuple[Any, ...], int] = {}
+
+    def place(step: Instruction, positions: list[int]) -> int:
+        op, operands, shape, dtype, attr = step
+        inner = [positions[at] for at in operands]
+        if not isinstance(attr, Inline):
+            return numbered.setdefault((op, tuple(inner), shape, dtype, attr), len(numbered))
+        assert not attr.body.checks
+        for each in attr.body.instructions[len(inner) :]:
+            inner.append(place(each, inner))
+        return inner[attr.body.outputs[0]]
+
+    moved, added = list[int](), []
+    for step in program.instructions:
+        count = len(numbered)
+        moved.append(place(step, moved))
+        added.append(range(count, len(numbered)))
+    flat = replace(
+        program,
+        instructions=tuple(map(_instruction, numbered)),
+        outputs=tuple(moved[at] for at in program.outputs),
+        checks=tuple(
+            Check(failure, moved[failed], tuple(moved[at] for at in details))
+            for failure, failed, details in program.checks
+        ),
+        updates=tuple((slot, moved[at]) for slot, at in program.updates),
+        origins=(),
+    )
+    return flat, added
 
 
 def _words(op: Op, dtype: DType, attr: Any) -> list[str]:

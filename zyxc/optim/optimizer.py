@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ from zyxc.graph.node import form
 from zyxc.optim.groups import RATE, RATE_NAMES, Options, ParameterGroup
 from zyxc.optim.saved import MEMBERSHIP, Saved, parsed, setting_key, state_key
 from zyxc.tensor.handle import as_state, from_array, original
+from zyxc.tensor.subroutine import Subroutine
 from zyxc.tensor.tape import tensors_in
 from zyxc.tensor.tensor import Tensor
 
@@ -36,6 +38,7 @@ class _Slot:
     # own count, and yet one kernel works out the bias corrections of all.
     steps: Tensor | None
     place: int
+    subroutine: Subroutine = field(default_factory=Subroutine)
 
 
 class Optimizer(abc.ABC):
@@ -135,16 +138,25 @@ class Optimizer(abc.ABC):
             if key not in shared:
                 step = None if slot.steps is None else counts[id(slot.steps)].to(dtype)
                 shared[key] = self._factors(options, slot.group._rate.to(dtype), step)
-            factors = [factor[slot.place] if factor.ndim else factor for factor in shared[key]]
-            gradient = -gradient if options["maximize"] else gradient
-            moments = dict(slot.moments)
-            value = self._stepped(
-                options, _as(parameter, dtype), _as(gradient, dtype), moments, *factors
-            )
-            assigns.append((parameter, _as(value, parameter.dtype)))
-            assigns += [(slot.moments[name], moment) for name, moment in moments.items()]
+            step_of = functools.partial(self._next_values, slot)
+            moments = slot.moments.values()
+            values = slot.subroutine.call(step_of, parameter, gradient, *moments, *shared[key])
+            assigns += zip((parameter, *moments), values, strict=True)
         for tensor, value in assigns:
             tensor.assign(value)
+
+    def _next_values(
+        self, slot: _Slot, parameter: Tensor, gradient: Tensor, *rest: Tensor
+    ) -> list[Tensor]:
+        """Of the parameter and of its moments. `rest` is those moments, then the factors."""
+        options, dtype = slot.group._options, parameter.dtype.accumulator
+        moments = dict(zip(slot.moments, rest, strict=False))
+        factors = [each[slot.place] if each.ndim else each for each in rest[len(moments) :]]
+        gradient = -gradient if options["maximize"] else gradient
+        value = self._stepped(
+            options, _as(parameter, dtype), _as(gradient, dtype), moments, *factors
+        )
+        return [_as(value, parameter.dtype), *moments.values()]
 
     def _slots_of(self, parameters: list[Tensor]) -> list[_Slot]:
         slots = {id(slot.parameter): slot for slot in self._slots}

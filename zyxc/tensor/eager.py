@@ -15,7 +15,7 @@ from zyxc.graph.dtypes import Array
 from zyxc.graph.interpreter import interpret
 from zyxc.graph.node import Node, ancestors
 from zyxc.graph.ops import LEAVES, MARKERS, VIEWS, Op
-from zyxc.graph.program import Program
+from zyxc.graph.program import Inline, Program
 from zyxc.plan import Options, run_once
 from zyxc.tensor.recording import Cell, on_open_tape, repoint
 
@@ -171,6 +171,8 @@ def _compute(nodes: Iterable[Node]) -> None:
 def _operations(node: Node) -> int:
     if node.op in _COST_NOTHING or node.value is not None:
         return 0
+    if isinstance(node.attr, Inline):
+        return node.size * len(node.attr.body.instructions)
     if node.op is Op.CONTRACT:
         left = zip(node.attr.left, node.inputs[0].shape, strict=True)
         depth = math.prod(size for label, size in left if label < 0)
