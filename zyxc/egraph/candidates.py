@@ -160,7 +160,8 @@ class _Overlay:
                     choices = self._known[pair]
                     if form.op is Op.CONTRACT:
                         choices = [*choices, *self._transposed(*pair)]
-                    bindings = list(_merged(bindings, choices))
+                    is_first = bindings == [self._nothing]
+                    bindings = choices if is_first else list(_merged(bindings, choices))
                     if not bindings:
                         break
                 found += bindings

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 
 from zyxc.kernel.computation import Computation, Element, Expression, Fold, walk
-from zyxc.kernel.index import Index, Variable, ceil_div, fixed, volume
+from zyxc.kernel.index import Index, Variable, ceil_div, volume
 from zyxc.kernel.nest import Blocks, Share, Span
 from zyxc.kernel.site import Site
 from zyxc.kernel.target import Target, balance, stride_along
@@ -142,6 +143,6 @@ class Tiling:
         if self.tasks > 64 * threads:
             return 1.0
         sizes = [one * other for one in rows for other in columns] * volume(self.roles.outer)
-        shares = (Share(fixed(part), threads).of(len(sizes)) for part in range(threads))
-        fullest = max(sum(sizes[start.offset : stop.offset]) for start, stop in shares)
+        ends = [len(sizes) * part // threads for part in range(threads + 1)]
+        fullest = max(sum(sizes[start:stop]) for start, stop in itertools.pairwise(ends))
         return sum(sizes) / (threads * fullest)

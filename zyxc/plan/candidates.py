@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from zyxc.backends.protocol import Backend
@@ -68,36 +68,43 @@ class Kernels:
 
 
 def find_candidates(
-    values: Values, kernels: Kernels, given: Iterable[Candidate] = ()
+    values: Values,
+    kernels: Kernels,
+    given: Iterable[Candidate] = (),
+    known: Mapping[Node, Sequence[Candidate]] | None = None,
 ) -> list[Candidate]:
-    """Candidates for the results, for all that those read, and so on; earliest first."""
+    """Candidates for the results, for all that those read, and so on; earliest first.
+
+    `known` has the candidates of values that need not be grown again.
+    """
     candidates = list(given)
     waiting = [*values.results, *(v for c in candidates for v in (*c.inputs, *c.outputs))]
     seen = set()
     while waiting:
         value = waiting.pop()
-        if value in seen or value.op is Op.INPUT or not value.size:
-            continue
-        seen.add(value)
-        for way in (value, *values.other_forms.get(value, ())):
-            if way.op is Op.CALL:
-                found = [Candidate(way.inputs, (value,), (way,), None, is_greedy=True)]
-            else:
-                found = [
-                    _fused(values, kernels, region, is_greedy and way is value)
-                    for region, is_greedy in regions(values, value, way)
-                ]
-            for candidate in found:
-                candidate.is_steady = value in values.steady
-                is_preferred = way is value
-                candidate.covers = (
-                    candidate.members
-                    if is_preferred
-                    else values.between(candidate.inputs, candidate.outputs)
-                )
-                waiting += candidate.inputs
+        if value not in seen and value.op is not Op.INPUT and value.size:
+            seen.add(value)
+            found = (known or {}).get(value) or list(_rooted_at(value, values, kernels))
+            waiting += (source for candidate in found for source in candidate.inputs)
             candidates += found
     return sorted(candidates, key=lambda candidate: candidate.position)
+
+
+def _rooted_at(value: Node, values: Values, kernels: Kernels) -> Iterator[Candidate]:
+    for way in (value, *values.other_forms.get(value, ())):
+        if way.op is Op.CALL:
+            found = [Candidate(way.inputs, (value,), (way,), None, is_greedy=True)]
+        else:
+            found = [
+                _fused(values, kernels, region, is_greedy and way is value)
+                for region, is_greedy in regions(values, value, way)
+            ]
+        for each in found:
+            each.is_steady = value in values.steady
+            each.covers = (
+                each.members if way is value else values.between(each.inputs, each.outputs)
+            )
+            yield each
 
 
 def _fused(values: Values, kernels: Kernels, region: Region, is_greedy: bool) -> Candidate:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 
 from zyxc.graph import build
+from zyxc.graph.node import Node
 from zyxc.plan.assembly import Problem
 from zyxc.plan.candidates import Candidate, find_candidates
 from zyxc.plan.costs import Costs
@@ -52,13 +53,17 @@ class Choices:
         cut = copy.copy(values)
         cut.fusible = {edge for edge in values.fusible if edge[0] not in stored}
         before = self.problem.values.layouts
-        crossing = [
-            dataclasses.replace(c, is_greedy=False)
-            for c in self.candidates
-            if not stored.isdisjoint(c.members[1:])
-            and all(values.layouts[value] == before[value] for value in (*c.inputs, *c.outputs))
-        ]
-        candidates = find_candidates(cut, self.problem.kernels, [*sites, *crossing])
+        known: dict[Node, list[Candidate]] = {}
+        changed, crossing = set(), []
+        for each in self.candidates:
+            known.setdefault(root := each.outputs[0], []).append(each)
+            if any(values.layouts[v] != before[v] for v in (*each.inputs, *each.outputs)):
+                changed.add(root)
+            elif any(member in stored and member is not root for member in each.members):
+                changed.add(root)
+                crossing.append(dataclasses.replace(each, is_greedy=False))
+        known = {root: found for root, found in known.items() if root not in changed}
+        candidates = find_candidates(cut, self.problem.kernels, [*sites, *crossing], known)
         for candidate, (_, site) in sites.items():
             outputs = (v if v in site.useful else build.alias(v) for v in site.outputs)
             candidate.outputs = tuple(outputs)

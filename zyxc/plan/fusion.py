@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,32 +19,32 @@ _INSIDE = -1  # as a position of use: none, since the user is part of the region
 _COSTLY = TRANSCENDENTAL | {Op.DIV, Op.SQRT, Op.REM}
 
 
-class Liberty(enum.IntFlag):
-    """Fusions that do not always pay. A region is grown with and without each that applies."""
+class Liberty:
+    """Fusions that do not always pay. A region is grown with and without each that applies.
 
-    PRODUCT = enum.auto()  # end a matrix product's register tile with its consumers
-    REDUCTION = enum.auto()
-    STORE = enum.auto()  # take in a shared producer, and store it for its other users
-    RECOMPUTE = enum.auto()  # take in a cheap shared producer, and leave it to the others too
-    STAGE = enum.auto()  # compute or pad a product's operand while packing it
-    EARLY = enum.auto()  # also compute and store the root's later siblings
-    LATE = enum.auto()  # take in a producer that a sibling's kernel could have stored
+    These are bits of a plain int, since the operators of enum flags would dominate planning.
+    """
 
+    PRODUCT = 1  # end a matrix product's register tile with its consumers
+    REDUCTION = 2
+    STORE = 4  # take in a shared producer, and store it for its other users
+    RECOMPUTE = 8  # take in a cheap shared producer, and leave it to the others too
+    STAGE = 16  # compute or pad a product's operand while packing it
+    EARLY = 32  # also compute and store the root's later siblings
+    LATE = 64  # take in a producer that a sibling's kernel could have stored
 
-EVERY_LIBERTY = Liberty(sum(Liberty))
-SINGLE_USE = Liberty.PRODUCT | Liberty.REDUCTION | Liberty.STAGE | Liberty.LATE
-
-
-class _Reach(enum.IntFlag):
-    """How the kernel's loops come to a value. With no flag, to each element exactly once."""
-
-    PARTLY = enum.auto()
-    REPEATEDLY = enum.auto()
-    CONDITIONALLY = enum.auto()
-    AS_OPERAND = enum.auto()
+    EACH = (PRODUCT, REDUCTION, STORE, RECOMPUTE, STAGE, EARLY, LATE)
+    SINGLE_USE = PRODUCT | REDUCTION | STAGE | LATE
 
 
-_EXACTLY = _Reach(0)
+class _Reach:
+    """Bits for how the kernel's loops come to a value."""
+
+    EXACTLY = 0  # to each element once
+    PARTLY = 1
+    REPEATEDLY = 2
+    CONDITIONALLY = 4
+    AS_OPERAND = 8
 
 
 @dataclass(frozen=True)
@@ -70,41 +69,42 @@ def _span(node: Node, labels: tuple[int, ...]) -> int:
 
 def regions(values: Values, value: Node, form: Node) -> Iterator[tuple[Region, bool]]:
     """Each region that computes `value` as `form`, and whether it is the greedy one."""
-    grown: dict[Liberty, tuple[Region, Liberty]] = {}
-    waiting = [SINGLE_USE, EVERY_LIBERTY]
-    while waiting:
-        allowed = waiting.pop()
+    grown: list[tuple[int, int, Region]] = []  # the liberties allowed, those taken, and the result
+
+    def region_with(allowed: int) -> Region:
         # Liberties that a growth never took make no difference to it.
-        if not any(
-            taken & ~allowed == 0 == allowed & ~wider for wider, (_, taken) in grown.items()
-        ):
-            growth = _Growth(values, value, form, allowed)
-            grown[allowed] = growth.region(), growth.taken
-            waiting += [allowed & ~liberty for liberty in growth.taken]
-    greedy = next(
-        region
-        for wider, (region, taken) in grown.items()
-        if taken & ~SINGLE_USE == 0 == SINGLE_USE & ~wider
-    )
-    for region in dict.fromkeys(region for region, _ in grown.values()):
+        for wider, taken, region in grown:
+            if not (taken & ~allowed or allowed & ~wider):
+                return region
+        growth = _Growth(values, value, form, allowed)
+        region = growth.region()
+        grown.append((allowed, growth.taken, region))
+        for liberty in Liberty.EACH:
+            if liberty & growth.taken:
+                region_with(allowed & ~liberty)
+        return region
+
+    region_with(sum(Liberty.EACH))
+    greedy = region_with(Liberty.SINGLE_USE)
+    for region in dict.fromkeys(region for _, _, region in grown):
         yield region, region == greedy
 
 
 class _Growth:
     """Takes in producers from the latest back, so each is judged after all its users."""
 
-    def __init__(self, values: Values, value: Node, form: Node, allowed: Liberty) -> None:
-        self.taken = Liberty(0)
+    def __init__(self, values: Values, value: Node, form: Node, allowed: int) -> None:
+        self.taken = 0
         self._values = values
         self._value, self._form = value, form
         self._allowed = allowed
         self._frame = Frame(form, values.layouts[value])
         self._has_product = False
-        self._reads: dict[Node, dict[Position, _Reach]] = {}
+        self._reads: dict[Node, dict[Position, int]] = {}
         self._readers: dict[Node, list[Node]] = {}
         siblings = values.siblings.get(value, []) if form is value else []
         self._siblings = siblings if allowed & Liberty.EARLY else []
-        self.taken |= Liberty.EARLY if self._siblings else Liberty(0)
+        self.taken |= Liberty.EARLY if self._siblings else 0
         self._depths = dict.fromkeys([form, *self._siblings], 0)
         self._waiting: list[tuple[int, Node]] = []
         # For members: where the value is first needed outside, unless this kernel stores it.
@@ -117,7 +117,7 @@ class _Growth:
         for root in members:
             self._reads[root], self._readers[root] = {}, []
         for root in members:
-            self._read_operands(root, self._frame.root, _EXACTLY)
+            self._read_operands(root, self._frame.root, _Reach.EXACTLY)
         while self._waiting:
             _, node = heapq.heappop(self._waiting)
             (members if self._take(node) else inputs).append(node)
@@ -159,7 +159,7 @@ class _Growth:
         if node.op not in (Op.PAD, Op.CONCAT):
             return node.op in VIEWS
         is_operand = any(reach & _Reach.AS_OPERAND for reach in self._reads[node].values())
-        needs = Liberty.STAGE if is_operand else Liberty(0)
+        needs = Liberty.STAGE if is_operand else 0
         if outside is not None and node.op is Op.CONCAT:
             needs |= Liberty.RECOMPUTE
         if needs & ~self._allowed:
@@ -172,9 +172,9 @@ class _Growth:
         if elsewhere or self._operations >= _MOST_OPERATIONS:
             return False
         is_row = reach == _Reach.REPEATEDLY and self._frame.is_row(node, position)
-        reach = _EXACTLY if is_row else reach
-        needs = Liberty.STAGE if reach & _Reach.AS_OPERAND else Liberty(0)
-        needs |= Liberty.LATE if node in self._values.later_siblings else Liberty(0)
+        reach = _Reach.EXACTLY if is_row else reach
+        needs = Liberty.STAGE if reach & _Reach.AS_OPERAND else 0
+        needs |= Liberty.LATE if node in self._values.later_siblings else 0
         if node.op in (Op.REDUCE, Op.CONTRACT):
             if reach & ~_Reach.PARTLY or self._has_product:
                 return False
@@ -211,7 +211,7 @@ class _Growth:
         }
         return len(loaded - self._reads.keys()) <= 1
 
-    def _read_operands(self, node: Node, position: Position, reach: _Reach) -> bool:
+    def _read_operands(self, node: Node, position: Position, reach: int) -> bool:
         reads = self._operand_reads(node, position)
         if reads is None:
             return False
@@ -222,14 +222,12 @@ class _Growth:
                 heapq.heappush(self._waiting, (-source.serial, source))
             known = self._reads[source]
             self._read_count += at not in known
-            known[at] = known.get(at, _EXACTLY) | reach | added
+            known[at] = known.get(at, _Reach.EXACTLY) | reach | added
             self._readers[source].append(node)
             self._depths[source] = max(self._depths.get(source, 0), self._depths[node] + 1)
         return True
 
-    def _operand_reads(
-        self, node: Node, position: Position
-    ) -> list[tuple[Position, _Reach]] | None:
+    def _operand_reads(self, node: Node, position: Position) -> list[tuple[Position, int]] | None:
         op = node.op
         if op in VIEWS:
             return [(at, _reach_through(node)) for at, _ in through_view(node, position)]
@@ -238,27 +236,28 @@ class _Growth:
             if positions is None:
                 return None
             if op is Op.REDUCE or is_product(node):
-                reach = _Reach.AS_OPERAND if op is Op.CONTRACT else _EXACTLY
+                reach = _Reach.AS_OPERAND if op is Op.CONTRACT else _Reach.EXACTLY
                 return [(at, reach) for at in positions]
             shared = _Reach.REPEATEDLY | _Reach.PARTLY
             return [
-                (at, shared if _span(node, labels) < node.size else _EXACTLY)
+                (at, shared if _span(node, labels) < node.size else _Reach.EXACTLY)
                 for at, labels in zip(positions, node.attr, strict=True)
             ]
         if op is Op.GATHER:
             looked_up = moved(
                 position, node.attr, Variable("at", node.inputs[0].shape[node.attr]).index
             )
-            return [(looked_up, _Reach.REPEATEDLY | _Reach.PARTLY), (position, _EXACTLY)]
+            return [(looked_up, _Reach.REPEATEDLY | _Reach.PARTLY), (position, _Reach.EXACTLY)]
         if op is Op.SCATTER:
             updates = Frame(node.inputs[1], self._values.layouts[self._value]).root
             return [(at, _Reach.CONDITIONALLY) for at in (position, updates, updates)]
         return [
-            (position, _Reach.CONDITIONALLY if op is Op.SCAN else _EXACTLY) for _ in node.inputs
+            (position, _Reach.CONDITIONALLY if op is Op.SCAN else _Reach.EXACTLY)
+            for _ in node.inputs
         ]
 
 
-def _reach_through(view: Node) -> _Reach:
+def _reach_through(view: Node) -> int:
     if view.op is Op.EXPAND:
         return _Reach.REPEATEDLY
     if view.op in (Op.PAD, Op.CONCAT):
@@ -268,4 +267,4 @@ def _reach_through(view: Node) -> _Reach:
         overlaps = view.shape[axis] > 1 and step <= (view.shape[-1] - 1) * dilation
         if overlaps:
             return _Reach.REPEATEDLY | _Reach.PARTLY
-    return _EXACTLY if view.size == view.inputs[0].size else _Reach.PARTLY
+    return _Reach.EXACTLY if view.size == view.inputs[0].size else _Reach.PARTLY
