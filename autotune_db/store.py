@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import math
 import os
 import sqlite3
 import uuid
@@ -24,11 +25,9 @@ _LOCK_SECONDS = 60.0
 _ATTEMPTS = 3
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 _NO_ACCESS = (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM)
-_OWN = "WHERE kernel = ?1 AND device = ?2"
-_DECISIVE = f"""{rows.TRIALS} WHERE trials.rowid IN (
-    SELECT * FROM (SELECT rowid FROM trials {_OWN} AND seconds IS NOT NULL ORDER BY seconds LIMIT 1)
-    UNION SELECT rowid FROM trials {_OWN} AND seconds IS NULL
-)"""
+_OF_KERNEL = (
+    f"{rows.TRIALS} WHERE kernel = ? AND device = ? AND coalesce(seconds, 0) < ? ORDER BY finished"
+)
 _FASTEST = f"{rows.FASTEST_TRIALS} WHERE family = ? AND seconds IS NOT NULL GROUP BY kernel, device"
 _ORPHANS = (
     "DELETE FROM kernels WHERE key NOT IN (SELECT kernel FROM trials)",
@@ -62,20 +61,13 @@ class Store:
             self._connection.close()
             self._connection = None
 
-    def trials(self, key: str, fingerprint: str) -> list[Trial]:
-        """The trials of one kernel on one device, oldest first."""
-        query = f"{rows.TRIALS} {_OWN} ORDER BY finished"
-        return self._with_unsaved(query, key, fingerprint)
-
-    def decisive(self, key: str, fingerprint: str) -> list[Trial]:
-        """Some of `trials`, quickly: the fastest one and every rejection are among them."""
-        return self._with_unsaved(_DECISIVE, key, fingerprint)
-
-    def _with_unsaved(self, query: str, key: str, fingerprint: str) -> list[Trial]:
-        return self._select(rows.trial_in, query, key, fingerprint) + [
+    def trials(self, key: str, fingerprint: str, under: float = math.inf) -> list[Trial]:
+        """One kernel's trials on one device, oldest first, less any of `under` seconds or more."""
+        return self._select(rows.trial_in, _OF_KERNEL, key, fingerprint, under) + [
             trial
             for trial in self._unsaved(Trial)
             if (trial.kernel.key, trial.device.fingerprint) == (key, fingerprint)
+            and (trial.seconds or 0) < under
         ]
 
     def _unsaved(self, kind: type[T]) -> list[T]:
@@ -135,7 +127,7 @@ class Store:
                 "written"
             ) from None
 
-    def _select(self, parse: Callable[[Any], T | None], query: str, *values: str) -> list[T]:
+    def _select(self, parse: Callable[[Any], T | None], query: str, *values: object) -> list[T]:
         def fetch() -> list[Any]:
             if self._is_unreadable or not (self._connection or os.path.exists(self.path)):
                 return []

@@ -4,6 +4,7 @@ python -m bench                   every workload
 python -m bench mlp gpt --odd     some, at sizes that suit no vector width
 python -m bench dispatch          the cost of a call: a one-element graph, against jax.jit
 python -m bench profile gpt       zyxc alone, with your own cache; prints the plan
+python -m bench search            the schedule search against random search, and with seeds
 """
 
 import argparse
@@ -13,7 +14,7 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from bench import machine, report
+from bench import machine, report, search
 from bench.contenders import DEFAULT_PEERS, PEERS, VARIANTS, Entry, with_zyxc
 from bench.race import race
 from bench.worker import endless, median_step
@@ -92,6 +93,9 @@ def _race_all(entries, options):
 
 
 def main():
+    if sys.argv[1:2] == ["search"]:
+        search.main(sys.argv[2:])
+        return
     options = _parse()
     threads = settings.current().threads
     names = options.workloads or [name for name in WORKLOADS if name != "dispatch"]

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from zyxc import BackendError, FormatError, ZyxcWarning
-from zyxc.autotune_db import Device, Kernel, Store, Trial, Verdict, schema
+from zyxc.autotune_db import Device, Kernel, Outcome, Search, Store, Trial, Verdict, schema
 from zyxc.autotune_db import store as store_module
 
 KERNEL = Kernel("1-abc", "rows", (64, 10), "add: F32[64, 10] -> F32[64]")
@@ -22,6 +22,9 @@ SAMPLE = [
     Trial(KERNEL, DEVICE, {"unroll": 8}, "optuna", Verdict.CRASHED, "Aborted", None, (), 2.0, "b"),
     Trial(KERNEL, DEVICE, {"unroll": 2}, "seed", Verdict.OK, "", 1e-6, (1.5e-6,), 3.0, "c"),
 ]
+# What version_2.sqlite holds besides.
+OUTCOME = Outcome(("0f", "a1"), {"1-abc": 1e-6}, {"pattern-1": False}, 3e-6, None)
+SEARCH = Search("1-def", DEVICE, 60.0, OUTCOME, 4.0, "d")
 
 
 def new_trial(detail=""):
@@ -58,9 +61,9 @@ def read_only(monkeypatch):
 
 
 @pytest.fixture
-def version_2(tmp_path, monkeypatch):
-    (tmp_path / "version_2.sql").write_text("CREATE TABLE notes (text TEXT);\n")
-    monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, tmp_path / "version_2.sql"])
+def next_version(tmp_path, monkeypatch):
+    (tmp_path / "next.sql").write_text("CREATE TABLE notes (text TEXT);\n")
+    monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, tmp_path / "next.sql"])
 
 
 def test_trials_come_back_whole_and_adding_twice_changes_nothing(store):
@@ -77,6 +80,13 @@ def test_the_sample_of_version_1_reads_and_grows(filled):
     assert read(filled) == [*SAMPLE, added]
 
 
+def test_the_sample_of_version_2_reads(filled):
+    shutil.copyfile(Path(__file__).parent / "version_2.sqlite", filled.path)
+    assert filled.everything() == [*SAMPLE, SEARCH]
+    assert filled.searches(SEARCH.program, DEVICE.fingerprint) == [SEARCH]
+    assert filled.trials(KERNEL.key, DEVICE.fingerprint, under=2e-6) == SAMPLE[1:]
+
+
 def test_nothing_is_half_added(filled):
     with pytest.raises(sqlite3.IntegrityError):
         filled.add([new_trial(), Trial(KERNEL, DEVICE, {}, "guess", Verdict.OK)])
@@ -89,7 +99,7 @@ def test_a_senseless_row_is_passed_over(filled, change):
     assert read(filled) == SAMPLE[1:]
 
 
-def test_an_older_format_is_upgraded(filled, version_2):
+def test_an_older_format_is_upgraded(filled, next_version):
     assert read(filled) == SAMPLE
     assert execute(filled.path, "PRAGMA user_version") == [(len(schema.MIGRATIONS),)]
     assert execute(filled.path, "SELECT * FROM notes") == []
@@ -147,7 +157,7 @@ def test_a_read_only_database_still_reads(filled, read_only):
     check_read_only(filled)
 
 
-def test_a_read_only_database_of_an_older_format_still_reads(filled, read_only, version_2):
+def test_a_read_only_database_of_an_older_format_still_reads(filled, read_only, next_version):
     check_read_only(filled)
 
 

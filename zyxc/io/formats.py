@@ -71,13 +71,18 @@ def _safetensors(path: Path) -> dict[str, Stored]:
         raise FormatError(
             f"it has format version {version}, and this zyxc reads {VERSION}; upgrade zyxc"
         )
+
+    def read(name: str, dtype: DType) -> Array:
+        element = dtype.numpy  # Only after this does NumPy know BF16 by name.
+        return np.asarray(file.get_tensor(name), element)
+
     index = {}
     for name in sorted(file.keys()):
         part = file.get_slice(name)
         if part.get_dtype() not in _BY_NAME:
             raise _unsupported(f"tensor {name!r}", part.get_dtype())
-        read = functools.partial(file.get_tensor, name)
-        index[name] = Stored(tuple(part.get_shape()), _BY_NAME[part.get_dtype()], read)
+        dtype = _BY_NAME[part.get_dtype()]
+        index[name] = Stored(tuple(part.get_shape()), dtype, functools.partial(read, name, dtype))
     return index
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import hashlib
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -44,14 +45,17 @@ class Precedents:
         """The identities of the records that say that a plan could be better, or is wrong."""
         found = {each.identity for each in self.searches() if list(each.rank) > basis["rank"]}
         for key, use in basis["kernels"].items():
-            trials = self._store.decisive(key, self._device.fingerprint)
+            known = use["seconds"] or math.inf
+            trials = self._store.trials(key, self._device.fingerprint, WINNING_RATIO * known)
             own = [trial for trial in trials if trial.schedule == use["schedule"]]
+            bar = WINNING_RATIO * min([known, *(trial.seconds or known for trial in own)])
+            rejected = [trial.schedule for trial in trials if trial.seconds is None]
             found |= {trial.identity for trial in own if trial.seconds is None}
-            timed = [(trial.seconds, at) for at, trial in enumerate(trials) if trial.seconds]
-            if timed and (fastest := trials[min(timed)[1]]) not in own:
-                seconds = use["seconds"]
-                if seconds is None or min(timed)[0] < WINNING_RATIO * seconds:
-                    found.add(fastest.identity)
+            found |= {
+                trial.identity
+                for trial in trials
+                if trial.seconds and trial.seconds < bar and trial.schedule not in rejected
+            }
         return found
 
     def concluded(self, effort: float, outcome: Outcome) -> Search:

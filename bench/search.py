@@ -1,0 +1,166 @@
+"""How good a schedule each way of searching finds in the same number of trials.
+
+python -m bench search            three kinds of kernel
+python -m bench search matmul     one of them
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import itertools
+import random
+import tempfile
+from pathlib import Path
+
+from bench import machine
+from zyxc import DType, settings
+from zyxc.backends.devices import backend_for
+from zyxc.backends.executable import Executable
+from zyxc.graph import build
+from zyxc.graph.ops import Op
+from zyxc.graph.program import Program
+from zyxc.kernel.lowering import Piece
+from zyxc.tune.bench import forms_of
+from zyxc.tune.ledger import Ledger, point
+from zyxc.tune.study import Proposal, Study
+from zyxc.tune.trials import Trials
+from zyxc.tune.tunable import Generated
+
+GOAL = 0.95
+_DRAWS = 20_000
+_RACES = 3
+
+
+def _matmul(rows):
+    a, b = _inputs((rows, 512), (512, 128))
+    return [a, b], build.contract(a, "mk", b, "kn", "mn")
+
+
+def _convolution(side):
+    images, filters = _inputs((4, 32, side + 2, side + 2), (64, 32, 3, 3))
+    windows = build.window(build.window(images, 2, 3), 3, 3)
+    return [images, filters], build.contract(windows, "nchwij", filters, "ocij", "nohw")
+
+
+def _softmax(rows):
+    (x,) = _inputs((rows, 40))
+    exponentials = (x - build.spread(build.reduce(x, Op.MAX, [1]), [1], x.shape)).apply(Op.EXP)
+    return [x], exponentials / build.spread(build.reduce(exponentials, Op.ADD, [1]), [1], x.shape)
+
+
+def _inputs(*shapes):
+    return [build.placeholder(slot, shape, DType.F32) for slot, shape in enumerate(shapes)]
+
+
+# The graph, the size that is searched, and the size whose records seed it.
+KINDS = {
+    "matmul": (_matmul, 256, 384),
+    "convolution": (_convolution, 14, 12),
+    "softmax": (_softmax, 4096, 3072),
+}
+
+
+def _kernel(graph, size, backend):
+    inputs, output = graph(size)
+    layouts = tuple(tuple(range(len(node.shape))) for node in [*inputs, output])
+    return Generated(Piece(Program.capture(inputs, [output]), layouts), backend)
+
+
+def _studied(kernel, ledger):
+    return iter(Study(kernel, ledger.history(kernel), ledger.seeds(kernel)).propose, None)
+
+
+def _drawn(kernel, ledger):
+    """Legal schedules at random, with no repeats."""
+    chance, seen = random.Random(0), set(ledger.history(kernel).seconds)
+    for _ in range(_DRAWS):
+        schedule = kernel.settled({name: chance.choice(v) for name, v in kernel.space.items()})
+        if schedule is not None and point(schedule) not in seen:
+            seen.add(point(schedule))
+            yield Proposal(kernel, schedule, "random")
+
+
+class Laboratory:
+    """Searches that share binaries, and records only if they are given the same name."""
+
+    def __init__(self, folder):
+        self.settings = dataclasses.replace(settings.current(), cache=folder)
+        self.backend = backend_for("c", self.settings)
+
+    @contextlib.contextmanager
+    def _trials(self, name):
+        own = dataclasses.replace(self.settings, cache=self.settings.cache / name)
+        with contextlib.closing(Ledger(self.backend, own)) as ledger:
+            yield Trials(self.backend, self.settings, ledger), ledger
+
+    def search(self, name, kernel, source, count):
+        """The best schedule after each trial. Like the tuner, it starts from the default."""
+        leaders = []
+        with self._trials(name) as (trials, ledger):
+            batch, proposals = [Proposal(kernel, kernel.guesses[0], "guess")], None
+            while batch:
+                built = [(each, code) for each in batch if (code := trials.build(each))]
+                self.backend.compile(code for _, each in built for code in each.codes)
+                for member in built:
+                    trials.run([member])
+                    leaders.append(ledger.history(kernel).best.schedule)
+                proposals = proposals or source(kernel, ledger)
+                size = min(self.settings.threads, count - len(leaders))
+                batch = list(itertools.islice(proposals, size))
+        return leaders
+
+    def speeds(self, kernel, schedules):
+        """Timed again in one race, so that no search is judged by its own luck. The best has 1."""
+        distinct = {point(schedule): schedule for schedule in schedules}
+        forms = forms_of(kernel.piece)
+        runners = [Executable.of_routine(kernel.routine(s), *forms) for s in distinct.values()]
+        with self._trials("race") as (trials, _):
+            races = [trials.race(runners) for _ in range(_RACES)]
+        shares = [sum(times) for times in zip(*races, strict=True)]
+        return {at: min(shares) / own for at, own in zip(distinct, shares, strict=True)}
+
+
+def compare(laboratory, kind, count):
+    """For each way of searching, the speed of its best schedule after each trial."""
+    graph, size, other_size = KINDS[kind]
+    kernel, relative = (_kernel(graph, each, laboratory.backend) for each in (size, other_size))
+    laboratory.search(f"{kind} seeded", relative, _studied, count)
+    leaders = {
+        "random": laboratory.search(f"{kind} random", kernel, _drawn, count),
+        "zyxc": laboratory.search(f"{kind} unseeded", kernel, _studied, count),
+        "zyxc, seeded": laboratory.search(f"{kind} seeded", kernel, _studied, count),
+    }
+    speeds = laboratory.speeds(kernel, itertools.chain(*leaders.values()))
+    return {name: [speeds[point(each)] for each in own] for name, own in leaders.items()}
+
+
+def lines(kind, curves, marks):
+    for name, curve in curves.items():
+        reached = next((at for at, speed in enumerate(curve, 1) if speed >= GOAL), None)
+        speeds = " | ".join(f"{curve[min(mark, len(curve)) - 1]:.0%}" for mark in marks)
+        yield f"| {kind} | {name} | {speeds} | {reached or f'over {len(curve)}'} |"
+
+
+def main(arguments):
+    parser = argparse.ArgumentParser(
+        prog="python -m bench search",
+        description=__doc__,
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
+    parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join(KINDS))
+    parser.add_argument("--trials", type=int, default=48, help="for each search (default: 48)")
+    options = parser.parse_args(arguments)
+    if unknown := [kind for kind in options.kinds if kind not in KINDS]:
+        parser.error(f"there is no kind {unknown[0]!r}; choose from {', '.join(KINDS)}")
+    if options.trials < 1:
+        parser.error("--trials must be at least 1")
+    marks = sorted({1, *(max(1, options.trials // part) for part in (16, 4, 2, 1))})
+    print(f"{machine.describe()}, {settings.current().threads} threads")
+    print("Speed of the best schedule so far, as a share of the best that any search found\n")
+    print(f"| Kernel | Search | Trial {' | '.join(map(str, marks))} | Trials to {GOAL:.0%} |")
+    print("|---|---|" + "--:|" * (len(marks) + 1))
+    with tempfile.TemporaryDirectory(prefix="zyxc-bench-") as folder:
+        laboratory = Laboratory(Path(folder))
+        for kind in options.kinds or KINDS:
+            curves = compare(laboratory, kind, options.trials)
+            print("\n".join(lines(kind, curves, marks)), flush=True)

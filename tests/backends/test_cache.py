@@ -1,0 +1,78 @@
+"""The cache of binaries and plans: its limit and its privacy."""
+
+import errno
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+from zyxc import BackendError, SettingError, ZyxcWarning, settings
+from zyxc.backends import cache
+from zyxc.backends.cache import Cache
+
+BLOCK = 4096
+
+
+def age(root, seconds):
+    for path in root.rglob("*"):
+        os.utime(path, (then := path.stat().st_mtime - seconds, then))
+
+
+def test_the_least_recently_used_files_leave_and_records_never_do(tmp_path):
+    (tmp_path / "tuning.sqlite").write_bytes(bytes(100 * BLOCK))
+    binaries, plans = (Cache(tmp_path, name, 10 * BLOCK) for name in cache.FOLDERS)
+    for number in range(40):
+        (plans if number % 2 else binaries).write(str(number), b"contents")
+        assert binaries.read("0") == b"contents"
+        age(tmp_path, 3600)
+    kept = sorted(int(entry.path.name) for entry in cache.entries(tmp_path))
+    assert 8 <= len(kept) <= 10 and kept == [0, *range(41 - len(kept), 40)]
+    assert (tmp_path / "tuning.sqlite").stat().st_size == 100 * BLOCK
+
+
+def test_files_in_use_stay_even_beyond_the_limit(tmp_path):
+    binaries = Cache(tmp_path, "binaries", 1)
+    for name in "abc":
+        binaries.write(name, b"contents")
+    assert [entry.used > time.time() - 600 for entry in cache.entries(tmp_path)] == [True] * 3
+
+
+@pytest.mark.parametrize(("text", "nbytes"), [("500M", 500 << 20), ("1.5 gib", 3 << 29), ("9", 9)])
+def test_the_limit_is_a_setting(text, nbytes, monkeypatch):
+    monkeypatch.setenv("ZYXC_CACHE_LIMIT", text)
+    assert settings.current().cache_limit == nbytes
+    monkeypatch.setenv("ZYXC_CACHE_LIMIT", f"-{text}")
+    with pytest.raises(SettingError, match=r"ZYXC_CACHE_LIMIT .* such as 500M"):
+        settings.current()
+
+
+def test_it_is_private_whatever_the_umask(tmp_path):
+    before = os.umask(0)
+    try:
+        Cache(tmp_path / "cache", "plans", BLOCK).write("key", b"contents")
+    finally:
+        os.umask(before)
+    assert {path.stat().st_mode & 0o077 for path in tmp_path.rglob("*")} == {0}
+
+
+@pytest.mark.parametrize("opened", ["binaries", "binaries/key"])
+def test_what_others_could_have_changed_is_made_again(tmp_path, opened, monkeypatch):
+    binaries = Cache(tmp_path, "binaries")
+    binaries.write("key", b"theirs")
+    (tmp_path / opened).chmod(0o777)
+    monkeypatch.setattr(cache, "_writable", {})  # as in a new process
+    with pytest.warns(ZyxcWarning, match="another user could have changed"):
+        assert binaries.read("key") is None
+    binaries.write("key", b"ours")
+    assert binaries.read("key") == b"ours"
+
+
+def test_a_full_disk_is_named(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(Path, "write_bytes", fail)
+    with pytest.raises(BackendError, match="No space left on device; free some space"):
+        Cache(tmp_path, "plans").write("key", b"contents")
+    assert cache.entries(tmp_path) == []

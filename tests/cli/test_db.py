@@ -1,0 +1,182 @@
+"""`zyxc db`, and the files that it exchanges."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import sqlite3
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.tune.test_database import DEVICE, SAMPLE, SEARCH
+from zyxc import settings
+from zyxc.autotune_db import Device, Store, exchange
+from zyxc.autotune_db import store as store_module
+from zyxc.backends.devices import backend_for
+from zyxc.cli import db, main
+
+RECORDS = [*SAMPLE, SEARCH]
+# Every release must read it.
+EXPORTED = Path(__file__).parents[1] / "tune" / "version_1.jsonl"
+
+
+@pytest.fixture
+def run(capsys, empty_cache):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(["db", *map(str, arguments)])
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def store(empty_cache):
+    with contextlib.closing(Store(empty_cache)) as store:
+        yield store
+
+
+def test_an_empty_cache_is_listed_exported_and_pruned_without_being_made(run, tmp_path, store):
+    for command in (["list"], ["export", tmp_path / "none.jsonl"], ["prune"]):
+        status, output, _ = run(*command)
+        assert status == 0 and "0 trials and 0 searches" in output
+    assert run("merge", tmp_path / "none.jsonl")[0] == 0 and not store.path.exists()
+
+
+def test_merging_twice_changes_nothing_and_export_gives_the_records_back(run, store, tmp_path):
+    assert "4 new, 4 known" in run("merge", EXPORTED, EXPORTED)[1]
+    before = store.path.read_bytes()
+    assert "0 new, 4 known" in run("merge", EXPORTED)[1]
+    assert store.path.read_bytes() == before and store.everything() == RECORDS
+    assert run("export", tmp_path / "again.jsonl")[0] == 0
+    assert exchange.read(tmp_path / "again.jsonl") == RECORDS
+
+
+FORMS = {
+    "BOM": lambda text: text.encode("utf-8-sig"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "blank lines": lambda text: ("\n" + text.replace("\n", " \n\t\n\n")).encode(),
+    "no last line end": lambda text: text.rstrip().encode(),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-16 with no mark": lambda text: text.encode("utf-16-le"),
+    "joined": lambda text: b"".join(line.encode("utf-8-sig") for line in text.splitlines(True)),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_however_a_file_was_saved_it_reads_the_same(form, tmp_path):
+    (tmp_path / "file").write_bytes(FORMS[form](EXPORTED.read_text()))
+    assert exchange.read(tmp_path / "file") == RECORDS
+
+
+def changed(**fields):
+    return json.dumps(json.loads(EXPORTED.read_text().splitlines()[0]) | fields).encode()
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        (changed()[:-9], "it is not JSON"),
+        (b"[" * 100_000, "it is not JSON"),
+        (b"[1]", "it is a list, but must be an object"),
+        (b"{}", "format is missing"),
+        (b"\xff\xfe", "it is not UTF-8 text"),
+        (changed(format=99), "a record of format 99"),
+        (changed(schedule={"unroll": "4); evil("}), 'schedule.unroll is "4); evil("'),
+        (changed(schedule={"unroll": True}), "schedule.unroll is true"),
+        (changed(seconds=0), "seconds is 0"),
+        (changed(seconds=float("nan")), "seconds is NaN"),
+        (changed(verdict="hung"), "seconds is 2e-06, but must be null"),
+        (changed(verdict="fine"), 'verdict is "fine", but must be one of "ok"'),
+        (changed(origin="\ud800"), "but must be text"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_line_is_named_and_nothing_is_merged(run, store, tmp_path, line, complaint):
+    (bad := tmp_path / "bad.jsonl").write_bytes(changed(identity="z") + b"\r\n\r\n" + line)
+    status, _, errors = run("merge", EXPORTED, bad)
+    assert status == 1 and errors.count("\n") == 1
+    assert "bad.jsonl, line 3: " in errors and complaint in errors
+    assert store.everything() == []
+
+
+def test_a_database_is_neither_merged_nor_overwritten(run, store):
+    store.add(RECORDS)
+    assert "run `zyxc db export FILE`" in run("merge", store.path)[2]
+    assert "the tuning database itself" in run("export", store.path)[2]
+    assert store.everything() == RECORDS
+
+
+def test_a_newer_database_is_refused_by_every_command(run, store, tmp_path):
+    store.add(RECORDS)
+    with contextlib.closing(sqlite3.connect(store.path)) as connection:
+        connection.execute("PRAGMA user_version = 99")
+    before = store.path.read_bytes()
+    for command in (["list"], ["export", tmp_path / "file"], ["merge", EXPORTED], ["prune"]):
+        status, _, errors = run(*command)
+        assert status == 1 and "tuning.sqlite is a tuning database of format 99" in errors
+    assert store.path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("pragma", "complaint"),
+    [("max_page_count = 1", "disk is full; free some"), ("query_only = 1", "cannot write")],
+)
+def test_a_merge_that_cannot_be_kept_fails(run, store, tmp_path, monkeypatch, pragma, complaint):
+    def hindered(uri):
+        connection = opened(uri)
+        connection.execute(f"PRAGMA {pragma}")
+        return connection
+
+    store.add(SAMPLE)
+    long = dataclasses.replace(SAMPLE[1], identity="z", detail="long " * 10_000)
+    exchange.write(tmp_path / "file", [SEARCH, long])
+    opened = store_module._open
+    monkeypatch.setattr(store_module, "_open", hindered)
+    status, _, errors = run("merge", tmp_path / "file")
+    assert status == 1 and complaint in errors and store.everything() == SAMPLE
+
+
+def test_the_list_shows_times_and_gains_and_keeps_text_as_text(run, store):
+    kernel = SAMPLE[0].kernel._replace(key="1-odd", description="[bold]\x1b[2J")
+    store.add([*RECORDS, dataclasses.replace(SAMPLE[0], kernel=kernel, identity="z")])
+    lines = [" ".join(line.split()) for line in run("list")[1].splitlines()]
+    assert f"c: {DEVICE.description} [f00d, seeds only]: 4 trials and 1 search" in lines
+    assert lines[-2:] == [
+        r"[bold]\x1b[2J 1 0 2.0 us 1.00x",
+        "add: F32[64, 10] -> F32[64] 3 1 1.0 us 2.00x",
+    ]
+    assert "1 more" in run("list", "--limit", 1)[1]
+
+
+def test_prune_removes_only_what_it_is_asked_to(run, store, monkeypatch):
+    def trial(identity, key, device=DEVICE, days=0):
+        kernel, then = SAMPLE[0].kernel._replace(key=key), time.time() - days * 86400
+        return dataclasses.replace(
+            SAMPLE[0], kernel=kernel, device=device, finished=then, identity=identity
+        )
+
+    def left_after(*options):
+        assert run("prune", *options)[0] == 0
+        return "".join(sorted(record.identity for record in store.everything()))
+
+    here = Device(backend_for("c", settings.current()).fingerprint, "c", "")
+    monkeypatch.setattr(db, "GENERATOR_VERSION", 5)
+    store.add([trial("a", "4-x"), trial("b", "5-x", days=9), trial("c", "6-x")])
+    store.add([trial("d", "pattern-x", here, days=9), trial("e", "pattern-x", here)])
+    assert left_after("--dry-run", "--older-than", 0) == "abcde"
+    assert left_after() == "bcde"
+    assert left_after("--older-than", 7) == "cde"
+    assert left_after("--other-devices") == "de"
+
+
+def test_prune_brings_the_files_within_the_limit(run, empty_cache, monkeypatch):
+    (empty_cache / "binaries").mkdir(parents=True)
+    os.utime(shutil.copy(EXPORTED, empty_cache / "binaries"), (0, 0))
+    assert run("prune")[0] == 0 and os.listdir(empty_cache / "binaries")
+    monkeypatch.setenv("ZYXC_CACHE_LIMIT", "1K")
+    assert run("prune")[0] == 0 and not os.listdir(empty_cache / "binaries")
