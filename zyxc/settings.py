@@ -1,6 +1,7 @@
 """The only place that reads the environment and the config file."""
 
 import codecs
+import contextlib
 import enum
 import functools
 import math
@@ -30,6 +31,7 @@ VARIABLES = {
     "cc": "CC",
 }
 MAX_THREADS = 256
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 DEFAULT_CACHE_LIMIT = 2 << 30
 _CONSULTED = (*VARIABLES.values(), "XDG_CONFIG_HOME")
 
@@ -185,12 +187,16 @@ def _usable_cores() -> int:
 
 
 def _cgroup_quota() -> int | None:
-    root = Path("/sys/fs/cgroup")
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((root / name).read_text() for name in files).split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0:
-            return math.ceil(quota / period)
-    return None
+    """The tightest limit, in cores, on this process's control group or on any above it."""
+    try:
+        groups = re.findall(r"^\d+:(?:|.*\bcpu\b.*):/(.*)$", _OWN_CGROUPS.read_text(), re.MULTILINE)
+    except OSError:
+        groups = []
+    limits = []
+    for group in {above for own in map(Path, ["", *groups]) for above in (own, *own.parents)}:
+        older = [_CGROUPS / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
+        for files in ([_CGROUPS / group / "cpu.max"], older):
+            with contextlib.suppress(OSError, ValueError):
+                quota, period = map(int, " ".join(file.read_text() for file in files).split())
+                limits += [math.ceil(quota / period)] * (quota > 0)
+    return min(limits, default=None)

@@ -76,3 +76,23 @@ def test_a_full_disk_is_named(tmp_path, monkeypatch):
     with pytest.raises(BackendError, match="No space left on device; free some space"):
         Cache(tmp_path, "plans").write("key", b"contents")
     assert cache.entries(tmp_path) == []
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b"x" + b[1:]])
+def test_a_damaged_file_is_a_miss_until_it_is_written_again(tmp_path, damage):
+    plans = Cache(tmp_path, "plans")
+    plans.write("key", b"contents")
+    path, _ = plans.find("key")
+    path.write_bytes(damage(path.read_bytes()))
+    assert plans.read("key") is None
+    plans.write("key", b"")
+    assert plans.read("key") == b""
+
+
+def test_a_folder_that_cannot_be_made_is_reported_and_done_without(tmp_path):
+    (tmp_path / "file").touch()
+    plans = Cache(tmp_path / "file" / "cache", "plans")
+    assert plans.read("key") is None
+    with pytest.warns(ZyxcWarning, match="set ZYXC_CACHE"):
+        plans.write("key", b"contents")
+    assert plans.read("key") == b"contents"

@@ -35,6 +35,18 @@ def data(array: Array, device: str | None = None) -> Node:
     return node
 
 
+def data_maker(shape: Shape, dtype: DType, device: str | None) -> Callable[[Array], Node]:
+    """`data` for arrays of one form, for where a microsecond counts."""
+    op, pending = Op.DATA, 1 + math.prod(shape) * dtype.itemsize // _BYTES_PER_PENDING_NODE
+
+    def make(array: Array) -> Node:
+        node = Node(op, (), shape, dtype)
+        node.value, node.device, node.pending = array, device, pending
+        return node
+
+    return make
+
+
 def deferred_data(read: Callable[[], Array], shape: Shape, dtype: DType) -> Node:
     """A leaf whose array, as `data` wants it, comes from `read()` when it is first needed."""
     return Node(Op.DATA, (), shape, dtype, read)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 from collections.abc import Sequence
-from operator import attrgetter
+from operator import attrgetter, call
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,9 +18,9 @@ from zyxc.graph.dtypes import Array, as_dtype
 from zyxc.graph.memory import copied
 from zyxc.graph.node import Node, form, substitute
 from zyxc.plan import Options, Plan, plan_for
-from zyxc.tensor import eager
+from zyxc.tensor import eager, tapefile
 from zyxc.tensor.handle import Handle, assign, node_of, view_of
-from zyxc.tensor.recording import Cell, repoint, thread
+from zyxc.tensor.recording import Cell, note_op, repoint, thread
 from zyxc.tensor.trace import Trace
 
 if TYPE_CHECKING:
@@ -35,9 +37,13 @@ class FrozenTape:
         resolved = Options.resolve(device=placed, **options)
         self.plan: Plan = plan_for(trace.program(), resolved)
         self._trace = trace
+        self._options = resolved
+        self._disable = sorted(resolved.disable)
         self._runner = self.plan.runner()
         self._device = placed and resolved.device
         self._inputs = trace.placeholders[: trace.input_count]
+        outputs = trace.results[: trace.output_count + len(trace.written)]
+        self._makers = [build.data_maker(n.shape, n.dtype, self._device) for n in outputs]
         # The node last bound for each held and each state tensor. Holding a node keeps other tapes
         # from overwriting it, so a new value means a new node.
         self._held: list[Node | None] = [None] * len(trace.held)
@@ -48,57 +54,69 @@ class FrozenTape:
         """The plan, kernel by kernel, and how it was chosen."""
         return self.plan.explain()
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the graph, the present state and the plan for `zyxc.load`, wholly or not at all."""
+        trace, basis = self._trace, self.plan.basis
+        program, cells = trace.program(), [*trace.state, *trace.held]
+        about = self._device, self._disable, basis["records"] if basis else []
+        with eager.state_lock:
+            nodes = list(map(_current_node, cells))  # No replay overwrites a node that is held.
+        arrays = eager.arrays_of(nodes)
+        tapefile.write(Path(path), tapefile.Contents(program, trace.output_count, arrays, *about))
+
+    def _repr_html_(self) -> str:
+        """The page of `zyxc explain --html`, for a notebook."""
+        from zyxc.report import findings, page  # Templates are slow to import.
+
+        program = self._trace.program()
+        return page.framed(findings.Findings(program, self._options, self.plan, "Frozen tape"))
+
     def replay(self, inputs: Sequence[Tensor | Array] = ()) -> list[Tensor]:
         """Run the step on new inputs, advance its state, and return its outputs."""
         outputs = self._run(inputs)
-        for cell in reversed(self._trace.written):
+        for cell in self._trace.written[::-1]:
             assign(cell, outputs.pop()._node)
         return outputs
 
     def _run(self, inputs: Sequence[Tensor | Array]) -> list[Tensor]:
         """The outputs, then the values for the trace's `written` tensors."""
-        if not isinstance(inputs, list | tuple):
+        if not isinstance(inputs, (list, tuple)):
             raise DTypeError(
                 f"replay takes a list of inputs, got {type(inputs).__name__}; write replay([x])"
             )
         if len(inputs) != len(self._inputs):
-            expected = ", ".join(form(node.shape, node.dtype) for node in self._inputs)
+            forms = ", ".join(form(node.shape, node.dtype) for node in self._inputs)
             raise ShapeError(
-                f"replay needs {len(self._inputs)} inputs ({expected}), got {len(inputs)}; "
+                f"replay needs {len(self._inputs)} inputs ({forms}), got {len(inputs)}; "
                 "`inputs=` of freeze chooses them"
             )
         if thread.open:
             return self._record(inputs)
-        held, state = self._trace.held, self._trace.state
+        runner, nodes = self._runner, []
         with self._lock:
-            # Keeping the nodes until the end stops this run from overwriting its own input.
-            kept = list(map(self._bind_input, range(len(inputs)), inputs))
+            for slot, expected in enumerate(self._inputs):
+                value = inputs[slot]
+                if not isinstance(value, Handle):
+                    runner.bind(slot, _conforming(slot, expected, value))
+                    continue
+                node = value._node
+                if node.shape != expected.shape or node.dtype is not expected.dtype:
+                    raise _mismatch(slot, expected, value)
+                if (array := node.value) is None:
+                    array = build.contents(node := value.realize()._node)
+                runner.bind(slot, array)
+                nodes.append(node)  # Holding it stops this run from overwriting its own input.
             with eager.state_lock:
-                if held and list(map(_current_node, held)) != self._held:
+                if self._held and list(map(_current_node, self._trace.held)) != self._held:
                     self._bind_held()
-                if state:
-                    is_bound = list(map(_current_node, state)) == self._state
+                if self._state:
+                    is_bound = list(map(_current_node, self._trace.state)) == self._state
                     if not is_bound or max(_holders(self._state)) > _UNSHARED:
                         self._take_over_state()
-                    results = self._runner.run()
-            if not state:
-                results = self._runner.run()
-            del kept
-        return [view_of(build.data(result, self._device)) for result in results]
-
-    def _bind_input(self, slot: int, value: Any) -> Node | None:
-        expected = self._inputs[slot]
-        if isinstance(value, Handle):
-            node = value._node
-            if node.shape != expected.shape or node.dtype is not expected.dtype:
-                raise _mismatch(slot, expected, value)
-            array = node.value
-            if array is None:
-                array = build.contents(node := value.realize()._node)
-            self._runner.bind(slot, array)
-            return node
-        self._runner.bind(slot, _conforming(slot, expected, value))
-        return None
+                    results = runner.run()
+            if not self._state:
+                results = runner.run()
+        return list(map(view_of, map(call, self._makers, results)))
 
     def _bind_held(self) -> None:
         held = self._trace.held
@@ -132,17 +150,20 @@ class FrozenTape:
         nodes += map(node_of, (*trace.state, *trace.held))
         copies = substitute(trace.results, dict(zip(trace.placeholders, nodes, strict=True)))
         results = [view_of(build.alias(node)) for node in copies]
+        note_op(thread.open)
         for cell in reversed(trace.state):
             assign(cell, results.pop()._node)
         return results
 
 
 def _conforming(slot: int, expected: Node, value: Any) -> Array:
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, (np.ndarray, np.generic)):
         array = np.asarray(value)
     else:
         array = Handle(value).numpy()
-    if array.shape != expected.shape or as_dtype(array.dtype) is not expected.dtype:
+    if array.shape != expected.shape or (
+        array.dtype is not expected.dtype.numpy and as_dtype(array.dtype) is not expected.dtype
+    ):
         raise _mismatch(slot, expected, array)
     flags = array.flags
     if flags.c_contiguous and flags.aligned and array.dtype.isnative:

@@ -6,7 +6,7 @@ import math
 import numbers
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from zyxc.tensor.recording import Cell, note_op, note_read, repoint, thread
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
+
+T = TypeVar("T")
 
 # Looking a member up on an enum is slow, and every op passes through here.
 _DATA, _ALIAS = Op.DATA, Op.ALIAS
@@ -105,9 +107,7 @@ class Handle(Cell):
 
     def numpy(self) -> Array:
         """A copy of the value."""
-        node = self._settled()
-        with eager.state_lock:
-            return build.contents(node).copy()
+        return self._read(np.ndarray.copy)
 
     def item(self) -> Any:
         """The only element, as a Python scalar."""
@@ -116,19 +116,19 @@ class Handle(Cell):
                 f"item needs exactly one element, but the shape is {self.shape}; "
                 "reduce or index the tensor first, or use tolist()"
             )
-        node = self._settled()
-        with eager.state_lock:
-            return build.contents(node).item()
+        return self._read(np.ndarray.item)
 
     def tolist(self) -> Any:
         return self.numpy().tolist()
 
-    def _settled(self) -> Node:
+    def _read(self, extract: Callable[[Array], T]) -> T:
         if thread.open:
             note_read(node_of(self))
         if self._node.op is not _DATA:
             eager.realize([self])
-        return self._node
+        with eager.state_lock:
+            array = self._node.value
+            return extract(build.contents(self._node) if array is None else array)
 
     def __bool__(self) -> bool:
         if self._node.size != 1:

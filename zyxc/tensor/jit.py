@@ -17,7 +17,7 @@ from zyxc.graph.node import Node
 from zyxc.plan import Options
 from zyxc.tensor.frozen import FrozenTape
 from zyxc.tensor.handle import assign, node_of, view_of
-from zyxc.tensor.outline import Outline, filled, outline_of, require_plain
+from zyxc.tensor.outline import Outline, filled, outline_of, outline_of_call, require_plain
 from zyxc.tensor.recording import Cell, Recording, thread
 from zyxc.tensor.trace import close
 
@@ -26,9 +26,7 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_Arguments: TypeAlias = tuple[Outline, Outline]
-
-_NO_KEYWORDS = outline_of({}, {})
+_Arguments: TypeAlias = tuple[Outline, ...]
 
 
 @overload
@@ -85,7 +83,7 @@ class _Version:
         pinned = self.pinned
         inputs = [t for at, t in enumerate(tensors) if at not in pinned] if pinned else tensors
         outputs = self.frozen._run(inputs)
-        for target in reversed(self.targets):
+        for target in self.targets[::-1]:
             assign(tensors[target] if isinstance(target, int) else target, outputs.pop()._node)
         return filled(self.result, outputs)
 
@@ -109,10 +107,7 @@ class Jitted(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         tensors: dict[int, Tensor] = {}
-        arguments = (
-            outline_of(args, tensors),
-            outline_of(kwargs, tensors) if kwargs else _NO_KEYWORDS,
-        )
+        arguments = outline_of_call(args, kwargs, tensors)
         given = list(tensors.values())
         if thread.open:
             return self._called(arguments, given)
@@ -133,7 +128,7 @@ class Jitted(Generic[P, R]):
         return result
 
     def _called(self, arguments: _Arguments, tensors: list[Tensor]) -> R:
-        args, kwargs = (filled(outline, tensors) for outline in arguments)
+        kwargs, *args = (filled(outline, tensors) for outline in arguments)
         return self._function(*args, **kwargs)
 
     def _new_version(self, arguments: _Arguments, tensors: list[Tensor]) -> _Version:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # (kind, details, parts). Equal outlines stand for values that differ only in their tensors' data.
 Outline: TypeAlias = tuple[str, Any, tuple["Outline", ...]]
 
+_EMPTY_DICT: Outline = "dict", (), ()
 _SEQUENCES = (list, tuple)
 _PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, np.generic)
 
@@ -43,6 +44,16 @@ def outline_of(value: Any, tensors: dict[int, Tensor]) -> Outline:
     if isinstance(value, float | np.floating):
         return "float", (type(value), float(value).hex()), ()
     return "other", (type(value), value), ()
+
+
+def outline_of_call(
+    args: Sequence[Any], kwargs: dict[str, Any], tensors: dict[int, Tensor]
+) -> tuple[Outline, ...]:
+    """The outline of `kwargs`, then that of each of `args`."""
+    outlines = [outline_of(kwargs, tensors) if kwargs else _EMPTY_DICT]
+    for value in args:
+        outlines.append(outline_of(value, tensors))
+    return tuple(outlines)
 
 
 def filled(outline: Outline, tensors: Sequence[Tensor]) -> Any:
