@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -55,8 +56,9 @@ class Tape:
     ) -> None:
         self._end()
 
-    def __del__(self) -> None:
-        if hasattr(self, "_recording"):
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # As Python exits, the globals of modules may already be gone.
+        if hasattr(self, "_recording") and not is_exiting():
             self._end()
 
     def _end(self) -> None:
