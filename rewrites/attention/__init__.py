@@ -37,7 +37,7 @@ def register() -> None:
         for suffix in suffixes:
             variant = _VARIANTS[suffix]
             dtype = np.float32 if variant.mask is Mask.ADD else np.bool
-            mask = [np.empty((2, 3, 5, 5)[-rank:], dtype)] * variant.mask.is_input
+            mask: list[Any] = [np.empty((2, 3, 5, 5)[-rank:], dtype)] * variant.mask.is_input
             for ending, reference, kernel, further in (
                 ("", _attention, forward, []),
                 ("/backward", _gradients, backward, [operand]),

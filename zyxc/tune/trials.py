@@ -14,6 +14,8 @@ from zyxc.backends.cache import writable_root
 from zyxc.backends.executable import Executable
 from zyxc.backends.protocol import Backend, CompileError
 from zyxc.errors import ZyxcError, ZyxcWarning
+from zyxc.graph.ops import Op
+from zyxc.kernel.lowering import Piece
 from zyxc.kernel.template import Schedule
 from zyxc.settings import Debug, Settings
 from zyxc.tune import workshop
@@ -28,6 +30,7 @@ from zyxc.tune.workshop import Outcome, Setting
 
 HANG_SECONDS = 5.0
 PLAN_HANG_SECONDS = 300.0
+_SLOW_TO_INTERPRET = 1 << 24  # elements of one intermediate value
 _WORTH_RETIMING = 0.95
 _MEMORY_FAULTS = (Verdict.OUT_OF_BOUNDS, Verdict.CHANGED_INPUT)
 
@@ -43,7 +46,8 @@ class Trials:
         self._has_worker = True
 
     def can_try(self, kernel: Tunable) -> bool:
-        return self._has_worker and kernel.key not in self._abandoned
+        is_affordable = kernel.is_strict or not _dwarfs_its_arguments(kernel.piece)
+        return self._has_worker and kernel.key not in self._abandoned and is_affordable
 
     def close(self) -> None:
         """Let go of the worker's buffers. The worker itself stays for the next freeze."""
@@ -174,6 +178,17 @@ class Trials:
             if seconds < anchor:
                 self.gains.append(Gain(describe(kernel), anchor, seconds))
         self._ledger.record(*proposal, outcome, seconds)
+
+
+def _dwarfs_its_arguments(piece: Piece) -> bool:
+    """Whether a check must store huge products that the kernel never does, as in long attention.
+
+    That would take minutes and gigabytes, so such a kernel keeps its modelled cost.
+    """
+    products = [math.prod(x.shape) for x in piece.program.instructions if x.op is Op.CONTRACT]
+    if len(products) < 2 or max(products) < _SLOW_TO_INTERPRET:
+        return False
+    return max(products) > max(math.prod(x.shape) for forms in forms_of(piece) for x in forms)
 
 
 def _executable(kernel: Tunable, schedule: Schedule) -> Executable:
