@@ -156,7 +156,12 @@ def _claim(root: Path) -> None:
 
 def _temporary_folder() -> Path:
     folder, owner = Path(tempfile.mkdtemp(prefix="zyxc-")), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # A forked child leaves it to the parent.
+            shutil.rmtree(folder, ignore_errors=True)
+
     return folder
 
 
