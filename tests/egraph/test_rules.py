@@ -185,6 +185,13 @@ CASES = {
         (operand(8, 10), operand(10, 3)),
         exact=False,
     ),
+    "winograd": Case(
+        lambda x, w: build.contract(
+            build.window(build.window(x, 1, 3), 2, 3), "chwij", w, "fcij", "fhw"
+        ),
+        (operand(24, 6, 7), operand(24, 24, 3, 3)),
+        exact=False,
+    ),
     "fold-batch-norm": Case(
         lambda x, w, mean, scale, shift: batch_norm(x, w, mean, scale, shift + 0),
         (operand(12, 3), operand(3, 10), ROW, ROW, ROW),

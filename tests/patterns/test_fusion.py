@@ -5,7 +5,6 @@ import numpy as np
 import zyxc
 from tests.patterns.harness import assert_agree, freeze, normal
 from zyxc import Tensor, nn
-from zyxc.egraph.merging import MERGE_MATMULS
 
 
 def kernels_of(function, *shapes):
@@ -47,6 +46,6 @@ def test_matmuls_that_share_an_input_get_a_merged_form():
     layers, x = [nn.Linear(32, 16) for _ in range(3)], Tensor(*normal((24, 32)))
     with zyxc.Tape(x) as tape:
         frozen = tape.freeze([layer(x) for layer in layers], device="c")
-    assert MERGE_MATMULS in frozen.explain()
+    assert "merge-matmuls" in frozen.explain()
     for layer, result in zip(layers, frozen.replay([x]), strict=True):
         np.testing.assert_allclose(result.numpy(), layer(x).numpy(), atol=1e-5)

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 
 from zyxc.egraph.engine import Engine, empty_engine
 from zyxc.egraph.matching import apply_rewrites, find_matches
-from zyxc.egraph.merging import MERGE_MATMULS, merged_products
 from zyxc.egraph.patterns import Match, Pattern
 from zyxc.egraph.placement import Site, place
+from zyxc.egraph.proposals import PROPOSALS
 from zyxc.egraph.registry import in_force
 from zyxc.egraph.rulefiles import built_in
 from zyxc.egraph.saturation import Report, Saturation
 from zyxc.egraph.screening import plausible
 from zyxc.egraph.sketch import sketch_of
-from zyxc.egraph.summing import MERGE_SUMS, merged_sums
 from zyxc.graph.node import Node, ancestors
 from zyxc.graph.ops import ELEMENTWISE, VIEWS, Op
 from zyxc.graph.program import Instruction
@@ -73,10 +72,9 @@ def explore(
 
     with empty_engine(files, disable) as engine:
         saturation = Saturation(engine, nodes, steady)
-        if MERGE_MATMULS not in disable:
-            saturation.propose(MERGE_MATMULS, list(merged_products(nodes)))
-        if MERGE_SUMS not in disable:
-            saturation.propose(MERGE_SUMS, list(merged_sums(nodes)))
+        for name, propose in PROPOSALS.items():
+            if name not in disable:
+                saturation.propose(name, list(propose(nodes)))
         saturation.saturate()
         if rewrites:
             apply_rewrites(saturation, rewrites, left_sides)

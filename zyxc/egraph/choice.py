@@ -68,9 +68,7 @@ class Choice:
             if self._users[number] == max(change, 0):
                 waiting += self.preferred[number].operands
 
-    def _work(
-        self, number: int, form: Instruction, change: int, changes: dict[int, int]
-    ) -> float:
+    def _work(self, number: int, form: Instruction, change: int, changes: dict[int, int]) -> float:
         """The work that `_count` would start or end for `form`, with the counts noted in `changes`.
 
         Beyond a horizon, work to start counts as infinite and work to end as nothing. That errs

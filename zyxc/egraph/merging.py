@@ -1,7 +1,4 @@
-"""Matmuls that share an operand, as slices of one product with their weights side by side.
-
-This rule takes any number of products at once, which an egglog query cannot.
-"""
+"""Matmuls that share an operand, as slices of one product with their weights side by side."""
 
 from collections.abc import Hashable, Iterable, Iterator
 
@@ -9,7 +6,6 @@ from zyxc.graph import build
 from zyxc.graph.node import Node
 from zyxc.graph.ops import Op
 
-MERGE_MATMULS = "merge-matmuls"
 _MOST_MERGED = 8
 
 

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from zyxc.egraph import rulefiles
 from zyxc.egraph.engine import empty_engine
-from zyxc.egraph.merging import MERGE_MATMULS
 from zyxc.egraph.patterns import Rewrite
+from zyxc.egraph.proposals import PROPOSALS
 from zyxc.egraph.rulefiles import NAME, RuleFile
-from zyxc.egraph.summing import MERGE_SUMS
 
 # Replaced whole, so that readers need no lock.
 _added: tuple[RuleFile | Rewrite, ...] = ()
@@ -56,7 +55,7 @@ def rule_names() -> frozenset[str]:
     """Every name of a rule that `disable=` accepts."""
     files, rewrites = in_force()
     names = [file.names for file in files] + [rewrite.names for rewrite in rewrites]
-    return frozenset([MERGE_MATMULS, MERGE_SUMS]).union(*names)
+    return frozenset(PROPOSALS).union(*names)
 
 
 def rules_digest() -> str:

@@ -1,7 +1,4 @@
-"""Many like terms of a sum as one operation, such as a weight's gradient over unrolled steps.
-
-This rule takes any number of terms at once, which an egglog query cannot.
-"""
+"""Many like terms of a sum as one operation, such as a weight's gradient over unrolled steps."""
 
 import functools
 import operator
@@ -12,7 +9,6 @@ from zyxc.graph import build
 from zyxc.graph.node import Node
 from zyxc.graph.ops import Op
 
-MERGE_SUMS = "merge-sums"
 _FEWEST_TERMS = 4
 
 

@@ -164,6 +164,8 @@ class Contraction(Template):
         for roles in self._roles:
             along = roles.rows[-1] if roles.is_left_transposed else roles.depth[-1]
             stage = 1 + step_cycles([roles.left], [], along, lanes)
+            # A tile's rows may straddle several axes, and then each is loaded on its own.
+            stage += 2 * lanes * (roles.is_left_transposed and len(roles.rows) > 1)
             along = roles.depth[-1] if roles.is_right_transposed else roles.column
             pack = 2 + 3 * roles.is_right_transposed + step_cycles([roles.right], [], along, lanes)
             costs.append(

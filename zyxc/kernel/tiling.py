@@ -88,7 +88,7 @@ class Tiling:
         depth, cut = roles.depth, 0
         while cut + 1 < len(depth) and volume(depth[cut + 1 :]) > schedule["depth"]:
             cut += 1
-        count = min(depth[cut].extent, ceil_div(volume(depth[cut:]), schedule["depth"]))
+        count = ceil_div(depth[cut].extent, schedule["depth"] // volume(depth[cut + 1 :]))
         parts = threads if divide == BY_DEPTH else 1
         count = ceil_div(count, parts) * parts if cut == 0 else count
         self.cut = cut
