@@ -136,3 +136,29 @@ def test_bad_options_are_refused(run, option, value):
     code, _, errors = run(f"--{option}", value)
     assert code != 0
     assert option in errors
+
+
+def test_the_cnn_learns_on_the_device_that_is_named(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("ZYXC_BACKEND", "reference")
+    write_stripes(tmp_path, "train", 200)
+    options = ["--model", "cnn", "--device", "cpu", "--learning-rate", 0.02]
+    code, output, _ = run("--data", tmp_path, *options)
+    assert code == 0
+    assert "conv8-conv16-32-128-3, Adam, batches of 64, on c\n" in output
+    assert "greedy plan" in output
+    assert accuracy(output) == 100
+
+
+def test_the_cnn_needs_rows_and_columns(run, tmp_path):
+    write_stripes(tmp_path, "train", 30)
+    write(tmp_path / "train-images-idx3-ubyte.gz", np.ones((30, 15), np.uint8))
+    code, _, errors = run("--data", tmp_path, "--model", "cnn")
+    assert code == 1
+    assert "use --model mlp" in errors
+
+
+def test_away_from_a_terminal_tui_gives_plain_lines(run, tmp_path):
+    write_stripes(tmp_path, "train", 30)
+    _, output, _ = run("--data", tmp_path, "--tui", "--epochs", 3, "--device", "reference")
+    assert len(re.findall(r"Epoch .* loss .* accuracy .* images/s\n", output)) == 3
+    assert "\x1b" not in output

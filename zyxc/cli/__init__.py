@@ -1,5 +1,6 @@
 """The `zyxc` command. Each subcommand has a file of its own."""
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -32,6 +33,8 @@ def _describe() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line. A failure that the user can put right is one line, not a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a sign or a path's letter.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _report("warning", message)
         sys.exit(_status_of(sys.argv[1:] if arguments is None else list(arguments)))

@@ -21,7 +21,7 @@ from zyxc.autotune_db import Store, schema
 from zyxc.backends.c import cpu
 from zyxc.backends.c.toolchain import MissingCompiler, Toolchain, find_toolchain, installed
 from zyxc.backends.devices import BACKENDS, backend_for, canonical_device
-from zyxc.errors import BackendError, ZyxcError
+from zyxc.errors import BackendError, SettingError, ZyxcError
 from zyxc.graph import build
 from zyxc.graph.dtypes import DType
 from zyxc.graph.ops import Op
@@ -101,7 +101,7 @@ class Checkup(TypedDict):
     backends: list[Backend]
     config_file: str
     config_file_exists: bool
-    settings: dict[str, Setting]  # empty, like the compilers and backends, if one is not valid
+    settings: dict[str, Setting]  # empty, like the compilers and backends, if one cannot be read
     cache: Cache | None
     warnings: list[str]
     problems: list[str]
@@ -132,10 +132,15 @@ def examine() -> Checkup:
         problems=[],
     )
     try:
-        given, default = settings.current(), canonical_device(None)
-    except ZyxcError as error:
+        given = settings.current()
+    except SettingError as error:
         checkup["problems"].append(str(error))
         return checkup
+    try:
+        default = canonical_device(None)
+    except BackendError as error:
+        default = None
+        checkup["problems"].append(str(error))
     checkup["settings"] = _settings(given)
     toolchain = None
     with contextlib.suppress(MissingCompiler):
@@ -164,7 +169,8 @@ def _version() -> str:
 
 def _settings(given: Settings) -> dict[str, Setting]:
     origins = settings.origins()
-    values = dataclasses.asdict(given) | {"cache": str(given.cache), "debug": int(given.debug)}
+    values = dataclasses.asdict(given)
+    values.update(cache=str(given.cache), debug=int(given.debug))
     return {
         name: Setting(value=value, origin=origins.get(name, "default"))
         for name, value in values.items()

@@ -38,8 +38,9 @@ def duration(seconds: float) -> str:
 def search_progress(console: Console) -> Iterator[None]:
     """Show how the search of a freeze inside this block is going."""
     if console.is_terminal:
+        spinner = "line" if console.options.ascii_only else "dots"
         with (
-            console.status("Planning") as status,
+            console.status("Planning", spinner=spinner) as status,
             listening(lambda progress: status.update(_describe(progress))),
         ):
             yield

@@ -1,4 +1,4 @@
-"""`zyxc doctor`: what this machine offers zyxc, what is wrong with it, and how to put that right."""
+"""`zyxc doctor`: what this machine offers, what is wrong with it, and how to put that right."""
 
 import json
 from typing import Annotated

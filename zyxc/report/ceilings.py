@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +9,13 @@ import numpy as np
 from zyxc.backends.executable import Code, Executable, Form, Routine
 from zyxc.backends.protocol import Backend
 from zyxc.graph.dtypes import Array, DType
-from zyxc.graph.memory import allocate
+from zyxc.graph.memory import CACHE_LINE
 
 _FOOTPRINTS = [16 << (10 + 2 * step) for step in range(8)]  # 16 KiB to 256 MiB
 _BYTES_IN_A_SAMPLE = 32 << 20
 _ROUNDS_IN_A_SAMPLE = 400_000
-_SAMPLES = 12
+_FEWEST_SAMPLES = 4
+_SECONDS_FOR_EACH = 0.04
 _STREAMS = 8
 
 # Independent chains fill every pipeline. The arguments are data, two counts and the results.
@@ -48,15 +48,22 @@ class Ceilings(NamedTuple):
         )
 
 
+# Not kept in the cache, where one busy moment would spoil every later report.
+_measured: dict[str, Ceilings] = {}
+
+
 def measure(backend: Backend, most_bytes: int) -> Ceilings:
     """The ceilings for kernels that move up to `most_bytes`."""
     least = backend.target.threads * _STREAMS * backend.target.vector_bytes
     usable = [footprint for footprint in _FOOTPRINTS if footprint >= least]
     footprints = [footprint for footprint in usable if footprint <= most_bytes] or usable[:1]
-    return Ceilings(_flop_rate(backend), {each: _bandwidth(backend, each) for each in footprints})
+    if backend.fingerprint not in _measured:
+        _measured[backend.fingerprint] = Ceilings(_flop_rate(backend), {})
+    flop_rate, known = _measured[backend.fingerprint]
+    known |= {each: _bandwidth(backend, each) for each in footprints if each not in known}
+    return Ceilings(flop_rate, {each: known[each] for each in footprints})
 
 
-@functools.cache
 def _flop_rate(backend: Backend) -> float:
     target = backend.target
     count = 3 * target.registers // 4
@@ -65,7 +72,6 @@ def _flop_rate(backend: Backend) -> float:
     return 2 * (target.vector_bytes // 4) * count * _ROUNDS_IN_A_SAMPLE * target.threads / seconds
 
 
-@functools.cache
 def _bandwidth(backend: Backend, footprint: int) -> float:
     stride = backend.target.threads * backend.target.vector_bytes
     vectors = footprint // stride // _STREAMS * _STREAMS
@@ -77,13 +83,18 @@ def _bandwidth(backend: Backend, footprint: int) -> float:
 def _best_seconds(backend: Backend, source: str, vectors: int, rounds: int) -> float:
     """`vectors` is the count for each thread."""
     threads, lanes = backend.target.threads, backend.target.vector_bytes // 4
-    data = allocate((threads * vectors * lanes,), DType.F32)
-    data.fill(1)
+    count = threads * vectors * lanes
+    # The code reads whole aligned vectors, and a small array comes with no such promise.
+    padded = np.ones(count + CACHE_LINE, np.float32)
+    data = padded[-padded.ctypes.data % CACHE_LINE // padded.itemsize :][:count]
     inputs: list[Array] = [data, np.array([vectors, rounds], np.int64)]
     routine = Routine((Code(source, threads, support=()),))
     forms = [Form(data.shape, DType.F32), Form((2,), DType.I64)]
     runner = backend.load(Executable.of_routine(routine, forms, [Form((threads,), DType.F32)]))
     for slot, array in enumerate(inputs):
         runner.bind(slot, array)
-    results = [allocate((threads,), DType.F32)]
-    return min(runner.time(results, 1) for _ in range(_SAMPLES))
+    results = [np.empty(threads, np.float32)]
+    samples: list[float] = []
+    while len(samples) < _FEWEST_SAMPLES or sum(samples) < _SECONDS_FOR_EACH:
+        samples.append(runner.time(results, 1))
+    return min(samples)

@@ -144,6 +144,10 @@ class Findings:
         return sorted(found.values(), key=lambda row: -row[1].seconds - row[2].seconds)
 
     @property
+    def exceeds_roof(self) -> bool:
+        return any(kernel.share_of_roof > 1 for kernel in self.kernels if not kernel.is_setup)
+
+    @property
     def why_saturation_stopped(self) -> str:
         stopped = self.account.saturation.stopped if self.account else ""
         return _STOPS.get(stopped, stopped)

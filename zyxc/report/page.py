@@ -14,7 +14,7 @@ import jinja2
 from zyxc.report import charts, graph, units
 from zyxc.report.findings import Findings, basis, difference
 
-_NOTEBOOK_HEIGHT = 760
+_NOTEBOOK_HEIGHT = 900
 
 
 def page(plans: Sequence[Findings]) -> str:
@@ -28,8 +28,9 @@ def page(plans: Sequence[Findings]) -> str:
 
 def framed(findings: Findings) -> str:
     """The page as part of another, whose styles and scripts it neither sees nor disturbs."""
+    contents = html.escape(page([findings]))
     return (
-        f'<iframe title="zyxc plan" sandbox="allow-scripts" srcdoc="{html.escape(page([findings]))}" '
+        f'<iframe title="zyxc plan" sandbox="allow-scripts" srcdoc="{contents}" '
         f'style="width: 100%; height: {_NOTEBOOK_HEIGHT}px; border: 0"></iframe>'
     )
 

@@ -25,6 +25,8 @@ def _costliest(findings: Findings) -> Iterator[str]:
     ceilings = findings.ceilings
     reads = (f"{decimal(rate, 'B/s')} in {size(at)}" for at, rate in ceilings.bandwidths.items())
     yield f"Roof: {decimal(ceilings.flop_rate, 'FLOP/s')}; reads {', '.join(reads)}"
+    if findings.exceeds_roof:
+        yield "A time above the roof is modelled, or dates from when the machine was less busy."
     yield "\nWhere the time goes:"
     for group in findings.by_code[:_KERNELS_SHOWN]:
         if group.seconds:
@@ -56,7 +58,7 @@ def _source(findings: Findings) -> Iterator[str]:
     if not findings.has_lines:
         yield "No source lines were noted for this tape."
         return
-    yield "Time by source line, then for its gradient (a fused kernel counts for each of its lines):"
+    yield "Time for each line, then for its gradient (a fused kernel counts for all its lines):"
     for line, *groups in findings.by_line[:_LINES_SHOWN]:
         times = (f"{duration(group.seconds) if group.kernels else '-':>9}" for group in groups)
         yield f"  {' '.join(times)}  {line.place}: {line.text}"

@@ -1,0 +1,123 @@
+import json
+import re
+import sqlite3
+import subprocess
+import sys
+
+import pytest
+
+from zyxc.backends.c import toolchain
+from zyxc.cli import main
+
+
+@pytest.fixture
+def doctor(capsys, empty_cache):
+    def doctor(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(["doctor", *arguments])
+        output, errors = capsys.readouterr()
+        return stop.value.code, json.loads(output) if arguments else output, errors
+
+    return doctor
+
+
+def backends(checkup):
+    return {backend["name"]: backend for backend in checkup["backends"]}
+
+
+def test_a_sound_machine_passes_and_its_cache_is_left_alone(doctor, empty_cache):
+    code, checkup, errors = doctor("--json")
+    assert (code, errors, checkup["problems"]) == (0, "", [])
+    assert [each["problem"] for each in checkup["backends"]] == [None, None]
+    assert list(backends(checkup)) == ["c", "reference"]
+    assert checkup["cpu"]["model"] in backends(checkup)["c"]["devices"][0]
+    assert {"sse2", "neon"} & set(checkup["cpu"]["features"])
+    assert sum(compiler["used"] for compiler in checkup["compilers"]) == 1
+    assert checkup["settings"]["cache"] == {"value": str(empty_cache), "origin": "ZYXC_CACHE"}
+    assert not empty_cache.exists()
+
+
+def test_the_text_shows_paths_as_they_are(doctor, tmp_path, monkeypatch):
+    folder = tmp_path / "[red]"
+    (folder / "plans").mkdir(parents=True)
+    (folder / "plans" / "one").write_bytes(bytes(3072))
+    monkeypatch.setenv("ZYXC_CACHE", str(folder))
+    monkeypatch.setenv("ZYXC_THRAEDS", "1")
+    code, output, _ = doctor()
+    assert code == 0
+    assert "[red]" in output
+    assert "plans 3 KiB" in output
+    assert "Warning: ZYXC_THRAEDS is no setting" in output
+    assert "No problems found." in output
+
+
+def test_with_no_compiler_it_says_how_to_get_one(tmp_path):
+    script = "import sys; sys.modules['ziglang'] = None; import zyxc.cli; zyxc.cli.main()"
+    environment = {"PATH": "", "ZYXC_CACHE": str(tmp_path), "XDG_CONFIG_HOME": str(tmp_path)}
+    command = [sys.executable, "-c", script, "doctor", "--json"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    found = backends(json.loads(result.stdout))
+    assert result.returncode == 1
+    assert (found["c"]["devices"], found["reference"]["problem"]) == ([], None)
+    assert found["c"]["fix"] == "run `pip install 'zyxc[cc]'`"
+    assert re.fullmatch("zyxc: error: .*no usable C compiler.*pip install.*\n", result.stderr)
+
+
+@pytest.mark.parametrize(("default", "status"), [("c", 1), ("reference", 0)])
+def test_a_broken_backend_fails_only_if_it_is_the_default(doctor, monkeypatch, default, status):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setenv("ZYXC_BACKEND", default)
+    code, checkup, _ = doctor("--json")
+    assert code == status
+    assert backends(checkup)["c"]["fix"] == "correct or remove CC"
+    assert "no-such-compiler" in checkup["compilers"][0]["problem"]
+
+
+def test_a_compiler_that_gives_wrong_code_is_caught(doctor, monkeypatch):
+    build = toolchain.Toolchain.build
+
+    def halve(self, source, *rest):
+        build(self, source.replace("zx_tanh(v", "0.5f * zx_tanh(v"), *rest)
+
+    monkeypatch.setattr(toolchain.Toolchain, "build", halve)
+    code, checkup, _ = doctor("--json")
+    assert code == 1
+    assert "wrong by" in backends(checkup)["c"]["problem"]
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "valid"),
+    [("ZYXC_THREADS", "many", "from 1 to"), ("ZYXC_BACKEND", "tpu", "c or reference")],
+)
+def test_a_bad_setting_is_a_finding(doctor, monkeypatch, variable, value, valid):
+    monkeypatch.setenv(variable, value)
+    code, checkup, _ = doctor("--json")
+    assert code == 1
+    assert re.match(f"{variable} is '{value}'.*{valid}", checkup["problems"][0])
+
+
+def newer(path):
+    connection = sqlite3.connect(path)
+    connection.execute("PRAGMA user_version = 999")
+    connection.close()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [(newer, "format 999"), (lambda path: path.write_text("junk" * 100), "cannot be read")],
+)
+def test_an_unusable_database_is_named_and_left(doctor, empty_cache, spoil, message):
+    empty_cache.mkdir()
+    spoil(path := empty_cache / "tuning.sqlite")
+    before = path.read_bytes()
+    code, _, errors = doctor("--json")
+    assert code == 1
+    assert message in errors
+    assert (list(empty_cache.iterdir()), path.read_bytes()) == ([path], before)
+
+
+def test_a_file_in_the_place_of_the_cache_is_a_problem(doctor, empty_cache):
+    empty_cache.touch()
+    code, _, errors = doctor()
+    assert code == 1
+    assert f"{empty_cache} is a file" in errors

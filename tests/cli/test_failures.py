@@ -1,0 +1,47 @@
+import re
+
+import pytest
+
+from zyxc.cli import main
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(arguments)
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "message"),
+    [
+        ("trian", 2, "trian"),
+        ("train --epoch", 2, "--epoch.*zyxc train --help"),
+        ("train --model rnn", 2, "'mlp', 'cnn'"),
+        ("train --device cuda", 1, "'cuda'.*c or reference"),
+        ("explain", 2, "TARGET"),
+        ("explain absent.py", 1, "absent.py"),
+        ("explain absent.py --tune nan", 1, "tune is nan"),
+        ("explain absent.py --html absent/page.html", 1, "no folder to write in"),
+    ],
+)
+def test_a_failure_is_one_line(run, command, status, message):
+    code, _, errors = run(*command.split())
+    assert code == status
+    assert re.fullmatch(f"zyxc: error: .*{message}.*\n", errors)
+
+
+def test_a_compilers_many_lines_become_one(run, monkeypatch, empty_cache):
+    monkeypatch.setenv("CC", "cc -Dzx_f32=")
+    code, _, errors = run("train")
+    assert code == 1
+    assert re.fullmatch("zyxc: error: .*could not compile.*error.*\n", errors)
+
+
+def test_no_arguments_give_the_help(run):
+    _, output, errors = run()
+    assert all(command in output for command in ("train", "doctor", "explain"))
+    assert not errors
