@@ -33,6 +33,8 @@ function choose(article, number) {
   article.querySelector("aside").scrollTop = 0;
 
   const pane = article.querySelector(".graph");
+  // Edges share lanes, and the last one drawn is the one that shows.
+  pane.querySelector(".box").before(...pane.querySelectorAll(".edge.chosen"));
   const box = pane.querySelector(".box.chosen").getBoundingClientRect();
   const view = pane.getBoundingClientRect();
   if (box.top < view.top || box.bottom > view.bottom) {
