@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import itertools
 import random
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -31,9 +32,10 @@ _DRAWS = 20_000
 _RACES = 3
 
 
-def _matmul(rows):
-    a, b = _inputs((rows, 512), (512, 128))
-    return [a, b], build.contract(a, "mk", b, "kn", "mn")
+def _matmul(batch):
+    """The gradient of a linear layer's weights."""
+    x, slope = _inputs((batch, 128), (batch, 512))
+    return [x, slope], build.contract(x, "bi", slope, "bo", "oi")
 
 
 def _convolution(side):
@@ -54,16 +56,18 @@ def _inputs(*shapes):
 
 # The graph, the size that is searched, and the size whose records seed it.
 KINDS = {
-    "matmul": (_matmul, 256, 384),
+    "matmul": (_matmul, 1024, 768),
     "convolution": (_convolution, 14, 12),
     "softmax": (_softmax, 4096, 3072),
 }
 
 
-def _kernel(graph, size, backend):
+def _kernel(graph, size, backend, repeat):
     inputs, output = graph(size)
     layouts = tuple(tuple(range(len(node.shape))) for node in [*inputs, output])
-    return Generated(Piece(Program.capture(inputs, [output]), layouts), backend)
+    kernel = Generated(Piece(Program.capture(inputs, [output]), layouts), backend)
+    kernel.key += f" {repeat}"  # Every search draws its random numbers from the key.
+    return kernel
 
 
 def _studied(kernel, ledger):
@@ -72,7 +76,7 @@ def _studied(kernel, ledger):
 
 def _drawn(kernel, ledger):
     """Legal schedules at random, with no repeats."""
-    chance, seen = random.Random(0), set(ledger.history(kernel).seconds)
+    chance, seen = random.Random(kernel.key), set(ledger.history(kernel).seconds)
     for _ in range(_DRAWS):
         schedule = kernel.settled({name: chance.choice(v) for name, v in kernel.space.items()})
         if schedule is not None and point(schedule) not in seen:
@@ -120,25 +124,32 @@ class Laboratory:
         return {at: min(shares) / own for at, own in zip(distinct, shares, strict=True)}
 
 
-def compare(laboratory, kind, count):
-    """For each way of searching, the speed of its best schedule after each trial."""
-    graph, size, other_size = KINDS[kind]
-    kernel, relative = (_kernel(graph, each, laboratory.backend) for each in (size, other_size))
-    laboratory.search(f"{kind} seeded", relative, _studied, count)
-    leaders = {
-        "random": laboratory.search(f"{kind} random", kernel, _drawn, count),
-        "zyxc": laboratory.search(f"{kind} unseeded", kernel, _studied, count),
-        "zyxc, seeded": laboratory.search(f"{kind} seeded", kernel, _studied, count),
+def compare(laboratory, kind, count, repeats):
+    """For each way of searching and each repeat, the best schedule's speed after each trial."""
+    graph, *sizes = KINDS[kind]
+    leaders = {"random": [], "zyxc": [], "zyxc, seeded": []}
+    for repeat in range(repeats):
+        kernel, relative = (_kernel(graph, size, laboratory.backend, repeat) for size in sizes)
+        laboratory.search(f"{kind} {repeat} zyxc, seeded", relative, _studied, count)
+        for name, runs in leaders.items():
+            source = _drawn if name == "random" else _studied
+            runs.append(laboratory.search(f"{kind} {repeat} {name}", kernel, source, count))
+    found = (schedule for runs in leaders.values() for run in runs for schedule in run)
+    speeds = laboratory.speeds(kernel, found)
+    return {
+        name: [[speeds[point(schedule)] for schedule in run] for run in runs]
+        for name, runs in leaders.items()
     }
-    speeds = laboratory.speeds(kernel, itertools.chain(*leaders.values()))
-    return {name: [speeds[point(each)] for each in own] for name, own in leaders.items()}
 
 
 def lines(kind, curves, marks):
-    for name, curve in curves.items():
-        reached = next((at for at, speed in enumerate(curve, 1) if speed >= GOAL), None)
-        speeds = " | ".join(f"{curve[min(mark, len(curve)) - 1]:.0%}" for mark in marks)
-        yield f"| {kind} | {name} | {speeds} | {reached or f'over {len(curve)}'} |"
+    def needed(run):
+        return next((str(at) for at, speed in enumerate(run, 1) if speed >= GOAL), f">{len(run)}")
+
+    for name, runs in curves.items():
+        medians = (statistics.median(run[:mark][-1] for run in runs) for mark in marks)
+        speeds = " | ".join(f"{median:.0%}" for median in medians)
+        yield f"| {kind} | {name} | {speeds} | {', '.join(map(needed, runs))} |"
 
 
 def main(arguments):
@@ -148,19 +159,22 @@ def main(arguments):
         formatter_class=argparse.RawTextHelpFormatter,
     )
     parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join(KINDS))
-    parser.add_argument("--trials", type=int, default=48, help="for each search (default: 48)")
+    parser.add_argument("--trials", type=int, default=32, help="for each search (default: 32)")
+    parser.add_argument("--repeats", type=int, default=3, help="of each search (default: 3)")
     options = parser.parse_args(arguments)
     if unknown := [kind for kind in options.kinds if kind not in KINDS]:
         parser.error(f"there is no kind {unknown[0]!r}; choose from {', '.join(KINDS)}")
-    if options.trials < 1:
-        parser.error("--trials must be at least 1")
+    if min(options.trials, options.repeats) < 1:
+        parser.error("--trials and --repeats must be at least 1")
     marks = sorted({1, *(max(1, options.trials // part) for part in (16, 4, 2, 1))})
     print(f"{machine.describe()}, {settings.current().threads} threads")
-    print("Speed of the best schedule so far, as a share of the best that any search found\n")
+    print(
+        "Median speed of the best schedule so far, as a share of the best that any search found\n"
+    )
     print(f"| Kernel | Search | Trial {' | '.join(map(str, marks))} | Trials to {GOAL:.0%} |")
     print("|---|---|" + "--:|" * (len(marks) + 1))
     with tempfile.TemporaryDirectory(prefix="zyxc-bench-") as folder:
         laboratory = Laboratory(Path(folder))
         for kind in options.kinds or KINDS:
-            curves = compare(laboratory, kind, options.trials)
+            curves = compare(laboratory, kind, options.trials, options.repeats)
             print("\n".join(lines(kind, curves, marks)), flush=True)

@@ -10,6 +10,7 @@ from zyxc.errors import FormatError
 
 T = TypeVar("T")
 
+_CONTAINERS: dict[type, str] = {dict: "an object", list: "a list"}
 _SHOWN_LENGTH = 60
 _LARGEST_NUMBER = 1e15
 
@@ -38,8 +39,7 @@ class Field:
 
     def require(self, holds: bool, rule: str) -> Any:
         if not holds:
-            kind = {dict: "an object", list: "a list"}.get(type(self._value))
-            shown = kind or json.dumps(self._value)
+            shown = _CONTAINERS.get(type(self._value)) or json.dumps(self._value)
             shown = shown if len(shown) <= _SHOWN_LENGTH else shown[:_SHOWN_LENGTH] + "..."
             raise FormatError(f"{self._path or 'it'} is {shown}, but must be {rule}")
         return self._value

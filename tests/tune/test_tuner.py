@@ -88,7 +88,7 @@ def test_stopping_early_leaves_out_small_shares_and_stalled_kernels(device, own_
 
 
 def test_the_nearest_relative_seeds_the_search(device, own_settings):
-    kernel = Written(SLOW, DOUBLE, DOUBLE, DOUBLE)
+    kernel = Written(SLOW, DOUBLE, DOUBLE + ";", DOUBLE + ";;")
     near, far = (Written(DOUBLE, sizes=(size,)) for size in (2 * COUNT, 1))
     save(own_settings.cache, trial_of(far, {"body": 1}, 1), trial_of(near, {"body": 70}, 1))
     with Tuner(device, own_settings) as tuner:
@@ -98,6 +98,14 @@ def test_the_nearest_relative_seeds_the_search(device, own_settings):
     store.close()
     tried = [each for each in tried if each[0] != "retiming"]
     assert tried == [("guess", 0), ("seed", 3), ("seed", 1), ("sweep", 2)]
+
+
+def test_schedules_with_the_same_code_get_one_trial_even_after_resuming(device, own_settings):
+    kernel = Written(SLOW, DOUBLE, SLOW, DOUBLE, DOUBLE)
+    for expected in (2, 0):
+        with Tuner(device, own_settings) as tuner:
+            tuner.search([(kernel, 1)], NEVER, stop_early=False)
+            assert tuner.trials == expected
 
 
 def test_a_contraction_is_searched_in_slices(tuner, device):

@@ -79,7 +79,7 @@ class Precedents:
                     seconds=cost.seconds if cost.measured else None,
                 )
         trials = [trial for key, use in uses.items() for trial in self._behind(key, use)]
-        records = [encoded(record) for record in (*trials, search)]
+        records = [*map(encoded, trials), encoded(search)]
         return Basis(rank=list(search.rank), kernels=uses, records=records, seen=[])
 
     def _behind(self, key: str, use: Use) -> list[Trial]:

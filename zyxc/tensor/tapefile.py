@@ -56,8 +56,8 @@ def write(path: Path, contents: Contents) -> None:
 
 def read(path: Path) -> Contents:
     """The records come back as `Field`s. A FormatError leaves it to the caller to name the file."""
-    with path.open("rb") as file:
-        start = file.read(32)
+    with path.open("rb") as raw:
+        start = raw.read(32)
     if start.startswith(b"version https://git-lfs"):
         raise FormatError("it is a Git LFS pointer; run `git lfs pull`")
     if start[8:9] != b"{":

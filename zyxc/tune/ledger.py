@@ -19,6 +19,7 @@ Point: TypeAlias = frozenset[tuple[str, int]]
 
 _DESCRIPTION_LENGTH = 200
 _OTHER_DEVICE = 1.0  # as far as one size that differs by a factor of two
+_UNRELATED = 8.0  # Beyond this, a schedule is less use than the kernel's own guesses.
 
 
 class Timing(NamedTuple):
@@ -113,6 +114,7 @@ class Ledger:
             for trial in self._store.fastest(kernel.family)
             if len(trial.kernel.sizes) == len(sizes)
             and (trial.kernel.key, trial.device.fingerprint) != own
+            and distance(trial) <= _UNRELATED
         ]
         return [trial.schedule for trial in sorted(relatives, key=distance)]
 

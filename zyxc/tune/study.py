@@ -10,6 +10,7 @@ import random
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from zyxc.backends.executable import Routine
 from zyxc.kernel.template import Schedule
 from zyxc.tune.ledger import History, Point, point
 from zyxc.tune.tunable import Tunable
@@ -46,13 +47,16 @@ class Study:
         self._estimates: dict[Point, float | None] = {}
         self._varied: collections.Counter[str] = collections.Counter()
         self._origins: dict[Point, str] = {}
+        self._spellings: dict[Routine, Point] = {}  # the first schedule that gave each code
         self._opening = self._openings(seeds)
+        for at in history.seconds if len(history.seconds) <= _FEW else ():
+            self._code_of(dict(sorted(at)))
 
     def propose(self) -> Proposal | None:
         """A legal schedule that has not been tried, or None if there is none worth trying."""
         for origin, schedules in self._sources():
             for schedule in schedules:
-                if self._is_new(schedule) and (origin == "seed" or self._has_hope(schedule)):
+                if self._is_new(schedule) and self._has_hope(schedule) and self._claim(schedule):
                     self._origins[point(schedule)] = origin
                     return Proposal(self._kernel, schedule, origin)
         return None
@@ -77,6 +81,20 @@ class Study:
 
     def _is_new(self, schedule: Schedule) -> bool:
         return point(schedule) not in self._history.seconds and point(schedule) not in self._origins
+
+    def _claim(self, schedule: Schedule) -> bool:
+        """False if its code is that of another schedule, since a parameter may have no effect."""
+        self._code_of(self._incumbent)
+        code = self._code_of(schedule)
+        return code is None or self._spellings[code] == point(schedule)
+
+    def _code_of(self, schedule: Schedule) -> Routine | None:
+        try:
+            routine = self._kernel.routine(schedule)
+        except Exception:  # Its trial will say what is wrong.
+            return None
+        self._spellings.setdefault(routine, point(schedule))
+        return routine
 
     def _estimate(self, schedule: Schedule) -> float:
         at = point(schedule)
