@@ -63,7 +63,7 @@ def read(path: Path) -> Contents:
     if start[8:9] != b"{":
         raise FormatError(f"it starts with {start[:12]!r}, so FrozenTape.save did not write it")
     try:
-        file = safetensors.safe_open(path, "numpy")
+        file: Any = safetensors.safe_open(path, "numpy")
         metadata = file.metadata() or {}
     except safetensors.SafetensorError as error:
         raise _damaged(f"it is truncated or damaged ({error})") from None
