@@ -12,6 +12,8 @@ import pytest
 from tests.kernel.pieces import CASES, piece_of, random_schedule
 from zyxc import settings
 from zyxc.backends.c.backend import CBackend
+from zyxc.backends.c.binaries import Binaries
+from zyxc.backends.c.toolchain import find_toolchain
 from zyxc.backends.executable import Executable
 from zyxc.kernel.generator import Generator
 from zyxc.kernel.listing import verify
@@ -63,6 +65,15 @@ def faults(backend, names, seed):
 @pytest.mark.parametrize("seed", range(2))
 def test_at_the_hosts_width(seed):
     assert faults(backend_with(), CASES, seed) == []
+
+
+def test_at_sixteen_lanes_on_any_cpu():
+    """The compiler splits vectors that are too wide, so AVX-512's loops run without it."""
+    backend, current = backend_with(), settings.current()
+    backend.target = dataclasses.replace(backend.target, vector_bytes=64, registers=32)
+    backend._has_avx = False
+    backend._binaries = Binaries(find_toolchain(current.cc), 16, current)
+    assert faults(backend, list(CASES)[::2], seed=5) == []
 
 
 @on_x86
