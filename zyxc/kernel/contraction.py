@@ -27,6 +27,7 @@ _DEPTHS = (64, 128, 256, 384, 512, 768, 1024, 2048)
 _WIDTHS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
 _HEIGHTS = (64, 128, 256, 512, 1024)
 _FMA_LATENCY = 4
+_TILES_PER_THREAD = 4
 _PREFETCH_RUN_BYTES = 128
 _BYTES_PER_SHARED_CYCLE = 16
 
@@ -87,6 +88,8 @@ class Contraction(Template):
             schedule["pack"] = BY_BLOCK
         if schedule["threads"] == 1:
             schedule["divide"] = BY_ROWS
+        elif not self._keeps_data_local(roles, schedule):
+            return None
         # Bounds that give the same blocks are the same schedule; keep the loosest that fits.
         for name, choices, extent in (
             ("depth", _DEPTHS, volume(roles.depth)),
@@ -100,11 +103,26 @@ class Contraction(Template):
             schedule["height"] = _HEIGHTS[0]
         return schedule
 
+    def _keeps_data_local(self, roles: Roles, schedule: Schedule) -> bool:
+        """Whether threads divide the work much as other kernels do, by the outermost axis.
+
+        Otherwise data crosses between the cores' caches, at a cost that one kernel's trial hides.
+        """
+        height, width, depth = volume(roles.rows), roles.column.extent, volume(roles.depth)
+        tiles = volume(roles.outer) * ceil_div(height, schedule["rows"])
+        if schedule["divide"] == BY_ROWS or tiles < _TILES_PER_THREAD * schedule["threads"]:
+            return True
+        if schedule["divide"] == BY_DEPTH:
+            return roles.is_depth_outermost and depth > min(height, width)
+        return width * depth > height * (depth + width * len(self.computation.outputs))
+
     def _guesses(self) -> Iterable[Schedule]:
         target = self.target
         for column, roles in enumerate(self._roles):
             itemsize = roles.fold.dtype.itemsize
-            packs = [AHEAD] if roles.is_right_steady else [IN_PLACE, BY_BLOCK, AHEAD]
+            # Packing once for all threads pays only when there are many of them.
+            packs = [IN_PLACE, BY_BLOCK, *[AHEAD] * (target.threads > 2)]
+            packs = [AHEAD] if roles.is_right_steady else packs
             stages = (0, 1) if roles.is_left_transposed else (0,)
             depth = 256 if roles.is_left_transposed else 1024
             block = min(depth, volume(roles.depth)) * itemsize
@@ -211,6 +229,7 @@ class Contraction(Template):
             by_rows = schedule["divide"] == BY_ROWS
             shared = roles.column.extent * depth if by_rows else height * depth
             shared += 0 if by_rows else height * roles.column.extent * len(self.computation.outputs)
+            shared += roles.is_depth_outermost * depth * (height + roles.column.extent) // 2
             cycles += (threads - 1) * shared * roles.fold.dtype.itemsize / _BYTES_PER_SHARED_CYCLE
         # Short runs of memory, far apart, defeat the hardware's prefetcher.
         run = tiling.columns.size * roles.fold.dtype.itemsize

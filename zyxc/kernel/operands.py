@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from zyxc.graph.memory import CACHE_LINE
 from zyxc.kernel.builder import Builder
-from zyxc.kernel.computation import Element, Expression
 from zyxc.kernel.index import (
-    ZERO,
     Index,
     Variable,
     ceil_div,
     fixed,
     ravel,
-    unflatten,
     unravel,
     volume,
 )
 from zyxc.kernel.loops import Access, Buffer, Kind, Space, Value
-from zyxc.kernel.nest import Share, Span, nest, vectors
+from zyxc.kernel.nest import Span, nest, vectors
 from zyxc.kernel.site import Site, Tile
 from zyxc.kernel.template import Built
 from zyxc.kernel.tiling import AHEAD, BY_BLOCK, Tiling
 
 # Rows that lie across memory are staged this many at a time, so that whole lines are used.
 _STAGED_ROWS = 48
-_MOST_PREFETCHES = 32  # at a time; a core can wait on only so many lines
 
 
 class Depth:
@@ -34,7 +30,6 @@ class Depth:
 
     def __init__(self, site: Site, tiling: Tiling) -> None:
         depth, chunk = tiling.roles.depth, Variable("chunk", tiling.steps.number)
-        self._tiling = tiling
         self.site = site.at(unravel(site.axes[tiling.depth_block], [*depth[: tiling.cut], chunk]))
         self._span = tiling.steps.span(self.site.axes[chunk])
         self._cut, *self._inner = depth[tiling.cut :]
@@ -43,26 +38,6 @@ class Depth:
     def position(self, site: Site) -> Index:
         """How many steps into the block `site` is."""
         return ravel([self._step, *self._inner]).substitute(site.axes)
-
-    def prefetch(
-        self, operand: Expression, axes: Sequence[Variable], span: Span, block: Index, share: Share
-    ) -> None:
-        """Ask for a share of `span` of `axes`, in the block that is `block` after this one."""
-        tiling, builder = self._tiling, self.site.builder
-        if not isinstance(operand, Element) or operand.parts:
-            return
-        line = CACHE_LINE // operand.dtype.itemsize
-        per_step = ceil_div(span.length.high, line)
-        count = ceil_div(tiling.block_depth * per_step, share.parts)
-        if count > _MOST_PREFETCHES or operand.buffer.nbytes < tiling.target.level2_bytes // 2:
-            return
-        here = {**self._at_step(self.site, ZERO).axes, **dict.fromkeys(self._inner, ZERO)}
-        first = ravel(tiling.roles.depth).substitute(here) + block * tiling.block_depth
-        with builder.loop("line", count) as number:
-            step, within = unflatten(share.part * count + number, [tiling.block_depth, per_step])
-            here |= unravel(first + step, tiling.roles.depth)
-            here |= unravel(span.start + within * line, axes)
-            builder.prefetch(operand.buffer, operand.index.substitute(here))
 
     def _at_step(self, site: Site, step: Index, tile: Tile | None = None) -> Site:
         return site.at({self._step: step, self._cut: self._span.start + step}, tile)
@@ -158,16 +133,6 @@ class Right:
         accesses = (Access(self._panels, index + at, lanes) for at in range(0, width, lanes))
         return [step.builder.load(access, lanes) for access in accesses]
 
-    def fetch_next_source(self, depth: Depth, down: Index, across: Index) -> None:
-        """Each tile asks for a share of what will be packed next, so packing does not wait."""
-        tiling, roles = self._tiling, self._tiling.roles
-        is_packed_soon = self._panels and not self._blocks and tiling.is_summed_in_memory
-        if is_packed_soon and not roles.is_right_transposed:
-            share = tiling.tile_among(tiling.rows.size, down, across)
-            depth.prefetch(
-                roles.right, [roles.column], tiling.columns_at(depth.site), fixed(1), share
-            )
-
     def fetch_next_block(self, depth: Depth, step: Site, down: Index, across: Index) -> None:
         """Weights come from main memory, so each row of tiles asks for a share of the next ones."""
         tiling = self._tiling
@@ -207,18 +172,6 @@ class Left:
                     index = self._index(depth, step, down, fixed(at * tiling.lanes))
                     access = Access(self._staged, index, tiling.lanes)
                     builder.store(access, source.vector(tiling.roles.left))
-
-    def fetch_next_source(self, depth: Depth, group: Span, down: Index, across: Index) -> None:
-        """Each tile asks for a share of the next group, so staging does not wait."""
-        tiling, rows = self._tiling, self._tiling.rows_at(depth.site)
-        if self._is_across:
-            groups = ceil_div(tiling.rows.size, self.group)
-            following = (group.start - rows.start) // self.group + 1
-            span = Span(
-                rows.start + following % groups * self.group, fixed(self.group), rows.extent
-            )
-            share = tiling.tile_among(self.group, down, across)
-            depth.prefetch(tiling.roles.left, tiling.roles.rows, span, following // groups, share)
 
     def prepare_tile(self, depth: Depth, top: Index, height: int) -> None:
         if not self._staged or self._is_across:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from zyxc.graph.memory import CACHE_LINE
 from zyxc.kernel.builder import Builder
-from zyxc.kernel.computation import Computation, Element, Fold, Guarded, Output, walk
+from zyxc.kernel.computation import Computation, Output
 from zyxc.kernel.index import ZERO, Index, Variable, unravel
 from zyxc.kernel.loops import Access, Buffer, Kind, Value
 from zyxc.kernel.nest import Share, Span, vectors
@@ -20,8 +20,6 @@ from zyxc.kernel.tiling import BY_COLUMNS, Tiling
 
 # Work on the result that takes at most this many cycles a vector is done straight from registers.
 _LIGHT_FINISH = 3.0
-# With fewer steps of depth than this, a tile is over before a prefetch could arrive.
-_WORTH_PREFETCHING = 24
 
 
 class Product:
@@ -89,8 +87,6 @@ class Product:
                 self._left.prepare_tile(depth, top, height)
                 for across, width in columns.strips(builder, "panel", tiling.width):
                     left = columns.start + across
-                    for _ in builder.when(is_last):
-                        self._fetch_for_finish(site, top, height, left, width)
                     sums = self._tile(depth, group, down, height, across, width)
                     if self._sums:
                         self._keep(sums, self._sums, line * self._sums_pitch + across, is_first)
@@ -113,8 +109,6 @@ class Product:
         zero = builder.constant(0, fold.dtype, tiling.lanes)
         sums = [[builder.mutable(zero) for _ in range(0, width, zero.lanes)] for _ in range(height)]
         into_block = group.start + down - tiling.rows_at(depth.site).start
-        self._right.fetch_next_source(depth, into_block, across)
-        self._left.fetch_next_source(depth, group, down, across)
         for step in depth.steps(depth.site, tiling.schedule["unroll"]):
             rights = self._right.read(depth, step, across, width)
             self._right.fetch_next_block(depth, step, into_block, across)
@@ -123,28 +117,6 @@ class Product:
                 for total, right in zip(totals, rights, strict=True):
                     builder.assign(total, accumulated(builder, fold, total, [left, right]))
         return sums
-
-    def _fetch_for_finish(
-        self, site: Site, top: Index, height: int, left: Index, width: int
-    ) -> None:
-        """Ask for the lines that finishing a tile will touch, so they arrive while it is summed."""
-        tiling, roles = self._tiling, self._tiling.roles
-        read = walk((out.value for out in self._outputs), lambda e: isinstance(e, Fold | Guarded))
-        large = [
-            access
-            for access in (*(output.target for output in self._outputs), *read)
-            if isinstance(access, Element)
-            and access.buffer.nbytes >= tiling.target.level2_bytes // 2
-            and access.index.stride(roles.column) == 1
-            and not (access.parts or access.axes.isdisjoint(roles.rows))
-        ]
-        if not large or tiling.block_depth < _WORTH_PREFETCHING:
-            return
-        with self._builder.loop("row", height) as row:
-            axes = {**site.axes, **unravel(top + row, roles.rows), roles.column: left}
-            for access in large:
-                for at in range(0, width, CACHE_LINE // access.dtype.itemsize):
-                    self._builder.prefetch(access.buffer, access.index.substitute(axes) + at)
 
     def _keep(self, sums: list[list[Value]], kept: Buffer, corner: Index, is_first: Index) -> None:
         builder, lanes, combine = self._builder, self._tiling.lanes, self._tiling.roles.fold.combine

@@ -8,8 +8,8 @@ import math
 from dataclasses import dataclass
 
 from zyxc.kernel.computation import Computation, Element, Expression, Fold, walk
-from zyxc.kernel.index import Index, Variable, ceil_div, volume
-from zyxc.kernel.nest import Blocks, Share, Span
+from zyxc.kernel.index import Variable, ceil_div, volume
+from zyxc.kernel.nest import Blocks, Span
 from zyxc.kernel.site import Site
 from zyxc.kernel.target import Target, balance, stride_along
 from zyxc.kernel.template import Schedule
@@ -69,6 +69,14 @@ class Roles:
         )
 
     @functools.cached_property
+    def is_depth_outermost(self) -> bool:
+        """Whether both operands lie that way, as in a weight's gradient, a sum over the batch."""
+        return all(
+            widest_stride(operand, self.depth[0]) > widest_stride(operand, axis)
+            for operand, axis in ((self.left, self.rows[0]), (self.right, self.column))
+        )
+
+    @functools.cached_property
     def is_left_transposed(self) -> bool:
         """Whether `left` lies along the rows, not along the depth."""
         return (
@@ -119,13 +127,6 @@ class Tiling:
 
     def columns_at(self, site: Site) -> Span:
         return self.columns.span(site.axes[self.column_block])
-
-    def tile_among(self, rows: int, down: Index, across: Index) -> Share:
-        """Which tile this is among those that cover `rows` of a block."""
-        panels = self.columns.size // self.width
-        return Share(
-            down // self.height * panels + across // self.width, rows // self.height * panels
-        )
 
     @property
     def busy(self) -> float:
