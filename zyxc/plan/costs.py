@@ -18,6 +18,7 @@ _STEADY_SHARE = 1e-4  # of its time, for a kernel that runs only now and then
 _HOST_CALL_SECONDS = 1e-5
 _HOST_SECONDS_PER_ELEMENT = 2e-8
 _WORTH_COMPARING = 2e-6  # below this, a time says more about the clock than about the model
+_COLD_SECONDS_PER_BYTE = 1e-11  # In a plan, arguments are not as warm as in a kernel's own trial.
 _USUAL_GAIN, _FAIR_TRIALS = 0.1, 12
 
 
@@ -80,7 +81,8 @@ class Costs:
         def per_replay(candidate: Candidate, cost: Cost) -> float:
             kernel, share = candidate.kernel, _STEADY_SHARE if candidate.is_steady else 1.0
             if cost.measured or kernel is None:
-                return share * cost.seconds
+                moved = sum(value.nbytes for value in (*candidate.inputs, *candidate.outputs))
+                return share * (cost.seconds + _COLD_SECONDS_PER_BYTE * moved)
             return share * cost.seconds * scales.get(kernel.family, 1.0) * trust
 
         return {candidate: per_replay(candidate, cost) for candidate, cost in costs.items()}

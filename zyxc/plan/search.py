@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import math
+import statistics
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -38,6 +39,7 @@ from zyxc.tune.tuner import Tuner
 DEFAULT_BUDGET = 10.0
 _SLICE_SECONDS = 1.5
 _MEASURING_ROUNDS = 4
+_RACING_SHARE, _LONGEST_RACING = 0.2, 30.0
 # A long search extracts again this often, but spends at most this share of its time on that.
 _REVIEW_SECONDS, _REVIEW_SHARE = 8.0, 0.1
 _EXPLORING_SHARE = 0.6  # of the budget
@@ -144,14 +146,25 @@ class _Search:
         for rival in rivals:
             self._measure(rival)
         chosen = self._tune(self._settle())
-        finalists = list({draft.chosen: draft for draft in (chosen, *champions, *rivals)}.values())
+        # Times of different kernels carry the machine's drift, so the model's choice runs too.
+        drafts = (chosen, *champions, first, *rivals)
+        finalists = list({draft.chosen: draft for draft in drafts}.values())
         finalists = [draft for draft in finalists if math.isfinite(self._total(draft))] or [chosen]
         self._show("timing whole plans", chosen)
         executables = [self._assembled(draft)[0] for draft in finalists]
         self._backend.compile(code for executable in executables for code in executable.codes)
-        times = dict(zip(finalists, self._tuner.race(executables), strict=True))
+        times = dict(zip(finalists, self._raced(executables), strict=True))
         best = min(times, key=times.__getitem__)
         return self._finished(best, times[best], times.get(greedy), measured=True)
+
+    def _raced(self, executables: Sequence[Executable]) -> list[float]:
+        """The longer the search was, the more races it is worth, each in fresh memory."""
+        began = time.monotonic()
+        deadline = began + min(_RACING_SHARE * (began - self._began), _LONGEST_RACING)
+        races = [self._tuner.race(executables)]
+        while len(executables) > 1 and time.monotonic() < deadline:
+            races.append(self._tuner.race(executables))
+        return list(map(statistics.geometric_mean, zip(*races, strict=True)))
 
     def _admit_patterns(self) -> bool:
         """Add the patterns' kernels that stand a chance. The rest leave no trace on the layouts."""
