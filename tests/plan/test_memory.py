@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from tests.plan.steps import arrays, frozen
-from zyxc import Tape, Tensor
+from zyxc import DType, Tape, Tensor
+from zyxc.graph.memory import allocator
 from zyxc.plan import arena
 
 SIDE = 45
@@ -81,3 +82,13 @@ def test_buffers_share_the_arena_only_if_their_lives_do_not_overlap():
             assert at + life.nbytes <= other_at or other_at + other.nbytes <= at
     most = max(sum(x.nbytes for x in lives if x.first <= time <= x.last) for time in range(100))
     assert total < 1.5 * most
+
+
+def test_an_outputs_memory_is_reused_only_once_no_view_of_it_is_left():
+    allocate = allocator((64, 64), DType.F32)
+    first = allocate()
+    address, view = first.ctypes.data, first.T[3:].view(np.int32)
+    del first
+    assert all(allocate().ctypes.data != address for _ in range(2))
+    del view
+    assert allocate().ctypes.data == address

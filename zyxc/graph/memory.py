@@ -1,7 +1,9 @@
 """Host memory for values."""
 
+import collections
 import functools
 import math
+import sys
 from collections.abc import Callable
 
 import numpy as np
@@ -11,6 +13,7 @@ from zyxc.graph.node import Shape
 
 CACHE_LINE = 64
 _WORTH_ALIGNING = 2048
+_BLOCKS_KEPT = 3  # A loop holds a step's inputs and outputs, and often the step's before.
 
 
 def allocate(shape: Shape, dtype: DType) -> Array:
@@ -18,16 +21,39 @@ def allocate(shape: Shape, dtype: DType) -> Array:
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _WORTH_ALIGNING:
         return np.empty(shape, dtype.numpy)
+    return np.ndarray(shape, dtype.numpy, *_aligned_block(nbytes))
+
+
+def _aligned_block(nbytes: int) -> tuple[Array, int]:
     raw = np.empty(nbytes + CACHE_LINE, np.uint8)
-    start = -raw.ctypes.data % CACHE_LINE
-    return raw[start : start + nbytes].view(dtype.numpy).reshape(shape)
+    return raw, -raw.ctypes.data % CACHE_LINE
 
 
 def allocator(shape: Shape, dtype: DType) -> Callable[[], Array]:
-    """`allocate` for one form, for where a microsecond counts."""
-    if math.prod(shape) * dtype.itemsize < _WORTH_ALIGNING:
+    """`allocate` for one form. It reuses memory that nothing refers to any more.
+
+    The system's allocator would give large blocks back, and each page would then fault again.
+    """
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _WORTH_ALIGNING:
         return functools.partial(np.empty, shape, dtype.numpy)
-    return functools.partial(allocate, shape, dtype)
+    recent = collections.deque[tuple[Array, int]](maxlen=_BLOCKS_KEPT)
+
+    def allocate_again() -> Array:
+        block = next((block for block in recent if _holders(block) == _UNUSED), None)
+        if block is None:
+            recent.append(block := _aligned_block(nbytes))
+        return np.ndarray(shape, dtype.numpy, *block)
+
+    return allocate_again
+
+
+def _holders(block: tuple[Array, int]) -> int:
+    """Every array or view that is made from a block refers to it."""
+    return sys.getrefcount(block[0])
+
+
+_UNUSED = _holders(_aligned_block(0))
 
 
 def copied(array: Array, dtype: DType) -> Array:
