@@ -16,7 +16,9 @@ from zyxc.backends.protocol import CompileError
 from zyxc.errors import BackendError
 
 _FLAGS = ("-shared", "-fPIC", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fwrapv")
-_HOST_FLAGS = {"x86_64": ("-march=native", "-mtune=generic", "-mprefer-vector-width=512")}
+_HOST_FLAGS = {"x86_64": ("-march=native", "-mprefer-vector-width=512")}
+# GCC tunes for an old CPU when it does not know this one. Zig's Clang refuses the flag.
+_GCC_FLAGS = {"x86_64": ("-mtune=generic",)}
 _MACHINE_TROUBLE = ("No space left", "quota exceeded", "out of memory", "signal terminated")
 _REMEDY = "install gcc or clang, run `pip install 'zyxc[cc]'`, or point CC at a compiler"
 
@@ -65,11 +67,13 @@ def find_toolchain(cc: str | None) -> Toolchain:
     problems = []
     for words in [shlex.split(cc)] if cc else installed():
         own = [word for word in words if word.startswith(("-m", "-O", "-f")) and word != "-m"]
-        command = (*words, *_FLAGS, *_HOST_FLAGS.get(platform.machine(), ()), *own)
+        command = (*words, *_FLAGS, *_HOST_FLAGS.get(platform.machine(), ()))
         try:
-            probe = [*command, "-dM", "-E", "-x", "c", "-"]
+            probe = [*command, *own, "-dM", "-E", "-x", "c", "-"]
             result = subprocess.run(probe, input=_PROBE, capture_output=True, text=True, check=True)
-            return Toolchain(command, "\n".join(sorted(result.stdout.splitlines())))
+            if "#define __clang__ " not in result.stdout:
+                command += _GCC_FLAGS.get(platform.machine(), ())
+            return Toolchain((*command, *own), "\n".join(sorted(result.stdout.splitlines())))
         except OSError as error:
             problems.append(f"{words[0]}: {error.strerror}")
         except subprocess.CalledProcessError as error:
