@@ -47,6 +47,35 @@ def test_updates_in_place(name):
             np.testing.assert_allclose(found.numpy(), wanted, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("written", "sweeps"),
+    [
+        (lambda table, at, rows: table.index_copy(0, at, rows), 0),
+        (lambda table, at, rows: table.index_add(0, at, rows), 0),
+        (lambda table, at, rows: (table * 2).index_copy(0, at, rows), 1),
+        (lambda table, at, rows: table.T.index_copy(0, at, rows), 2),
+        (lambda table, at, rows: table.index_copy(0, at, table[:1] + rows), 2),
+    ],
+)
+def test_writing_a_row_of_state_leaves_the_others_alone(written, sweeps):
+    table, rows = map(Tensor, arrays((SIDE, SIDE), (1, SIDE)))
+    expected, at = Tensor(table), Tensor([0])
+    with Tape(at, rows) as tape:
+        table.assign(written(table, at, rows))
+        step = tape.freeze([], device="c")
+    for row in (3, 0, 3, SIDE - 1):
+        step.replay([Tensor([row]), rows])
+        expected = written(expected, Tensor([row]), rows)
+        np.testing.assert_array_equal(table.numpy(), expected.numpy())
+    places = step.plan.executable.places
+    on_table = [
+        each
+        for each in step.plan.executable.steps
+        if any(places[buffer].form.shape == table.shape for buffer in each.touched)
+    ]
+    assert len(on_table) <= 1 + sweeps
+
+
 def test_a_late_check_comes_before_the_first_write_to_state():
     w, at = Tensor([1.0, 2.0]), Tensor([0])
     with Tape(at) as tape:

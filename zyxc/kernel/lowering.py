@@ -86,6 +86,19 @@ class Lowered:
             access.index == written.index for access in first.accesses if access.buffer is source
         ) and not any(isinstance(access, Element) and access.buffer is source for access in unsafe)
 
+    def starts_with_copy(self, input_slot: int, output_slot: int) -> bool:
+        """Whether the first of several computations only copies that input to that output."""
+        first, *later = self.computations
+        if not later or len(first.outputs) > 1:
+            return False
+        target, value = first.outputs[0].target, first.outputs[0].value
+        return (
+            isinstance(value, Element)
+            and value.buffer is self.arguments[input_slot]
+            and target.buffer is self.arguments[output_slot]
+            and value.index == target.index
+        )
+
 
 def lower(piece: Piece) -> Lowered:
     nodes = piece.program.nodes()

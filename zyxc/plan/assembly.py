@@ -170,8 +170,21 @@ class _Assembly:
         own = [self._temporary(Form((each.nbytes,), DType.U8)) for each in workspaces]
         first = self._packed.setdefault(packing, own)
         spaces = [(first if each.is_steady else own)[at] for at, each in enumerate(workspaces)]
+        if _copies_onto_itself(candidate, buffers):
+            codes = codes[1:]
         wanted = (code for code in codes if not (is_packed and code.is_steady))
         return [Step(code, (*buffers, *spaces), offsets) for code in wanted]
+
+
+def _copies_onto_itself(candidate: Candidate, buffers: Sequence[int]) -> bool:
+    """A scatter first copies its base, which is no work when it overwrites that base in place."""
+    kernel, inputs = candidate.kernel, buffers[: len(candidate.inputs)]
+    output = buffers[len(inputs)]
+    return (
+        isinstance(kernel, Generated)
+        and output in inputs
+        and kernel.generator.lowered.starts_with_copy(inputs.index(output), len(inputs))
+    )
 
 
 class _Setups:
