@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,19 @@ def native() -> tuple[Any, Any]:
     return ffi, ffi.dlopen(None)
 
 
+def prelude(lanes: int) -> str:
+    """What comes first in any file of generated code."""
+    headers = ((_HERE / name).read_text() for name in ("vector.h", "functions.h"))
+    return "\n".join([f"#define ZX_LANES {lanes}", *headers, PRELUDE])
+
+
+def joined(codes: Mapping[str, Code]) -> str:
+    """Generated functions under the given names, after the definitions that they share."""
+    support = dict.fromkeys(text for code in codes.values() for text in code.support or ())
+    functions = (code.source.replace(code.symbol, name, 1) for name, code in codes.items())
+    return "\n".join([*support, *functions])
+
+
 class Binaries:
     """Libraries are stored by content. A small file for each function names its library."""
 
@@ -46,8 +59,7 @@ class Binaries:
         self._toolchain = toolchain
         self._jobs = settings.threads
         self._cache = Cache(settings.cache, "binaries", settings.cache_limit)
-        headers = ((_HERE / name).read_text() for name in ("vector.h", "functions.h"))
-        self._prelude = "\n".join([f"#define ZX_LANES {lanes}", *headers, PRELUDE])
+        self._prelude = prelude(lanes)
         recipe = repr((toolchain, self._prelude, _GENERATED_FLAGS))
         self._salt = hashlib.sha256(recipe.encode()).hexdigest()
         self._whole: dict[str, Path] = {}
@@ -103,9 +115,8 @@ class Binaries:
         if batch[0].support is None:
             source, flags = batch[0].source, ("-pthread",)
         else:
-            support = dict.fromkeys(text for code in batch for text in code.support or ())
-            functions = (code.source.replace(code.symbol, _symbol_of(code), 1) for code in batch)
-            source, flags = "\n".join([self._prelude, *support, *functions]), _GENERATED_FLAGS
+            functions = joined({_symbol_of(code): code for code in batch})
+            source, flags = f"{self._prelude}\n{functions}", _GENERATED_FLAGS
         with tempfile.TemporaryDirectory(prefix="zyxc-") as folder:
             library = Path(folder) / "library.so"
             self._toolchain.build(source, library, *flags)

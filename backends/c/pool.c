@@ -23,13 +23,17 @@
 
 typedef void kernel_function(void **args, int thread, int threads);
 
-/* Both mirror tables of 64-bit words that runner.py fills. */
+/* These mirror tables of 64-bit words that runner.py fills. */
+typedef struct {
+  int64_t number, offset;
+} operand;
+
 typedef struct {
   kernel_function *kernel; /* null for a check of the first buffer */
   int64_t threads;
   int64_t is_collective; /* all threads must run at once, so no share may be taken over */
   int64_t buffer_count;
-  const struct { int64_t number, offset; } *buffers;
+  const operand *buffers;
 } step;
 
 typedef struct {

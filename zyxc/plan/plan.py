@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
+from zyxc.backends.executable import Executable
 from zyxc.backends.protocol import Runner
 
 
@@ -51,6 +52,8 @@ class Plan:
     basis: Basis | None = field(default=None, kw_only=True, repr=False, compare=False)
     account: str = field(default="", repr=False, compare=False)  # see `plan.account`
     runner: Callable[[], Runner] = field(kw_only=True, repr=False, compare=False)
+    # What `runner` loads. The reference backend has none.
+    executable: Executable | None = field(default=None, kw_only=True, repr=False, compare=False)
 
     def explain(self) -> str:
         how = "measured" if self.measured else "estimated"

@@ -291,6 +291,7 @@ class _Search:
             basis=self._precedents.basis(source, kernels, self._costs),
             account=self._account_of(candidates, kernels, self._costs, executable).text(),
             runner=functools.partial(self._backend.load, executable),
+            executable=executable,
         )
         return Stored(plan, executable, effort, verdicts.sightings(), verdicts.warnings())
 

@@ -69,14 +69,15 @@ class PlanStore:
                 for kernel in about[part]
             )
         about["notes"] = tuple(about["notes"])
-        plan = Plan(**about, runner=functools.partial(self._backend.load, executable))
+        runner = functools.partial(self._backend.load, executable)
+        plan = Plan(**about, runner=runner, executable=executable)
         sightings = list(map(Sighting.from_json, data["sightings"]))
         return Stored(plan, executable, data["effort"], sightings, data["warnings"])
 
     def write(self, stored: Stored) -> None:
         plan, executable, effort, sightings, warnings = stored
         about: dict[str, Any] = {f.name: getattr(plan, f.name) for f in fields(plan)}
-        del about["runner"], about["trials"]
+        del about["runner"], about["executable"], about["trials"]
         sources: dict[str, int] = {}
         for part in ("kernels", "setup"):
             about[part] = [

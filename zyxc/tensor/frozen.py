@@ -21,6 +21,7 @@ from zyxc.plan import Options, Plan, plan_for
 from zyxc.tensor import eager, tapefile
 from zyxc.tensor.handle import Handle, assign, node_of, view_of
 from zyxc.tensor.recording import Cell, note_op, repoint, thread
+from zyxc.tensor.requests import note_request
 from zyxc.tensor.trace import Trace
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class FrozenTape:
     def __init__(self, trace: Trace, device: str | None = None, **options: Any) -> None:
         placed = device or trace.device
         resolved = Options.resolve(device=placed, **options)
+        note_request(trace, resolved)
         self.plan: Plan = plan_for(trace.program(), resolved)
         self._trace = trace
         self._options = resolved
