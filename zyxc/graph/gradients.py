@@ -10,10 +10,17 @@ from zyxc.graph.ops import Op
 # (gradient of the result, the result, its sources...) -> a gradient or None for each source
 GradientRule: TypeAlias = Callable[..., Sequence[Node | None]]
 
+_SEED = "seed"
+
 
 def with_gradient(value: Node, sources: Sequence[Node], rule: GradientRule) -> Node:
     """`value`, differentiated by `rule` towards `sources` instead of through its own parts."""
     return Node(Op.CUSTOM_GRADIENT, (value, *sources), value.shape, value.dtype, rule)
+
+
+def is_seed(node: Node) -> bool:
+    """Whether a differentiation starts at `node`: whatever depends on it is a gradient."""
+    return node.op is Op.DETACH and node.attr == _SEED
 
 
 def gradients(
@@ -33,7 +40,7 @@ def gradients(
             influenced.add(node)
             path.append((node, inputs))
 
-    totals = {target: target.like(1)}
+    totals = {target: Node(Op.DETACH, (target.like(1),), target.shape, target.dtype, _SEED)}
     for node, inputs in reversed(path):
         if node not in totals:
             continue

@@ -90,6 +90,7 @@ def _trace_of(contents: tapefile.Contents) -> Trace:
         looked_at=[],
         device=None,
         saved=program,
+        may_skip=contents.may_skip,
     )
 
 

@@ -195,6 +195,11 @@ class Builder:
     def load(self, access: Access, lanes: int = 1) -> Value:
         return self._define(Intrinsic.LOAD, (), Value(access.buffer.dtype, lanes), access)
 
+    def load_words(self, access: Access) -> Value:
+        """Neighbouring narrow elements, as the 32-bit words that they fill."""
+        lanes = access.width * access.buffer.dtype.itemsize // DType.I32.itemsize
+        return self._define(Intrinsic.LOAD_WORDS, (), Value(DType.I32, lanes), access)
+
     def store(self, access: Access, value: Value) -> None:
         self.emit(Store(access, value))
 

@@ -55,6 +55,11 @@ class Intrinsic(enum.Enum):
     PACK = enum.auto()  # one operand per lane; lanes without one are zero
     LANE = enum.auto()  # the lane to take
     SHUFFLE = enum.auto()  # for each lane, its source among the lanes of both operands
+    # Only for CPUs with dot products. A word is an I32 that holds several narrow elements.
+    LOAD_WORDS = enum.auto()  # an Access to those elements
+    DOT_BF16 = enum.auto()  # c plus the products of the elements of the words a and b
+    DOT_I16 = enum.auto()
+    DOT_U8_I8 = enum.auto()
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from zyxc import settings
 from zyxc.backends.devices import canonical_device
 from zyxc.errors import SettingError
+from zyxc.graph.dtypes import DType
 from zyxc.settings import Settings
+
+_PRECISIONS = {None: None, "bf16": DType.BF16, "f16": DType.F16}
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Options:
     settings: Settings
     is_eager: bool = False  # The program is whatever happened to be pending, and no tape.
     is_offline: bool = False  # `tune` counts on top of the searches that are on record.
+    precision: DType | None = None  # what a tape rounds its products' operands to before planning
 
     @classmethod
     def resolve(
@@ -35,10 +39,12 @@ class Options:
             budget = current.tune if tune is None else settings.seconds(tune)
         except ValueError:
             raise SettingError(f"tune is {tune!r}; give a number of seconds, 0 or more") from None
-        if precision is not None:
+        if not isinstance(precision, str | None) or precision not in _PRECISIONS:
             raise SettingError(
-                f"precision is {precision!r}, but this version has no mixed precision; leave it "
-                "out, or cast tensors with .to(DType.BF16)"
+                f'precision is {precision!r}; give "bf16" or "f16", or None for full precision. '
+                "For INT8, use zyxc.quantize"
             )
         names = frozenset([disable] if isinstance(disable, str) else disable)
-        return cls(canonical_device(device), budget, names, current)
+        return cls(
+            canonical_device(device), budget, names, current, precision=_PRECISIONS[precision]
+        )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Sequence
 from operator import attrgetter, call
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zyxc.errors import DTypeError, ShapeError
+from zyxc.errors import DTypeError, ShapeError, ZyxcWarning
 from zyxc.graph import build
 from zyxc.graph.dtypes import Array, as_dtype
 from zyxc.graph.memory import copied
@@ -20,6 +21,7 @@ from zyxc.graph.node import Node, form, substitute
 from zyxc.plan import Options, Plan, plan_for
 from zyxc.tensor import eager, tapefile
 from zyxc.tensor.handle import Handle, assign, node_of, view_of
+from zyxc.tensor.precision import in_precision
 from zyxc.tensor.recording import Cell, note_op, repoint, thread
 from zyxc.tensor.requests import note_request
 from zyxc.tensor.trace import Trace
@@ -28,6 +30,10 @@ if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
 
 _current_node = attrgetter("_node")
+_SKIPPED = (
+    'a step under precision="f16" was skipped, since it would have left infinity or NaN in its '
+    'state. If that keeps happening, look for values beyond 65504, or use precision="bf16"'
+)
 
 
 class FrozenTape:
@@ -36,6 +42,8 @@ class FrozenTape:
     def __init__(self, trace: Trace, device: str | None = None, **options: Any) -> None:
         placed = device or trace.device
         resolved = Options.resolve(device=placed, **options)
+        if resolved.precision:
+            trace = in_precision(trace, resolved.precision)
         note_request(trace, resolved)
         self.plan: Plan = plan_for(trace.program(), resolved)
         self._trace = trace
@@ -60,7 +68,7 @@ class FrozenTape:
         """Write the graph, the present state and the plan for `zyxc.load`, wholly or not at all."""
         trace, basis = self._trace, self.plan.basis
         program, cells = trace.program(), [*trace.state, *trace.held]
-        about = self._device, self._disable, basis["records"] if basis else []
+        about = self._device, self._disable, basis["records"] if basis else [], trace.may_skip
         with eager.state_lock:
             nodes = list(map(_current_node, cells))  # No replay overwrites a node that is held.
         arrays = eager.arrays_of(nodes)
@@ -118,7 +126,10 @@ class FrozenTape:
                     results = runner.run()
             if not self._state:
                 results = runner.run()
-        return list(map(view_of, map(call, self._makers, results)))
+        outputs = list(map(view_of, map(call, self._makers, results)))
+        if self._trace.may_skip and outputs.pop(self._trace.output_count - 1).item():
+            warnings.warn(_SKIPPED, ZyxcWarning, stacklevel=3)
+        return outputs
 
     def _bind_held(self) -> None:
         held = self._trace.held
@@ -155,6 +166,8 @@ class FrozenTape:
         note_op(thread.open)
         for cell in reversed(trace.state):
             assign(cell, results.pop()._node)
+        if trace.may_skip:
+            del results[trace.output_count - 1]
         return results
 
 

@@ -43,6 +43,10 @@ def _generator() -> _Generator:
     return _Generator(*(as_state(from_array(np.array(start, np.uint64))) for start in starts))
 
 
+def is_draw_count(tensor: object) -> bool:
+    return tensor is _generator().draws
+
+
 def _word(value: int) -> Node:
     return build.data(np.array(value % 2**64, np.uint64))
 

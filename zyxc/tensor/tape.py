@@ -151,7 +151,8 @@ class Tape:
 
         `inputs` are the tensors that each replay replaces; by default those given to the tape,
         less the ones it assigns. `tune` bounds the search in seconds, and `disable` names rules
-        and patterns to leave out. A tape can be frozen again, with other arguments.
+        and patterns to leave out. `precision`, "bf16" or "f16", is what products round their
+        operands to. A tape can be frozen again, with other arguments.
         """
         recording = self._recording
         assigned = recording.assigned().values()

@@ -22,7 +22,7 @@ from zyxc.graph.memory import copied
 from zyxc.graph.node import form
 from zyxc.graph.program import Program
 
-VERSION = 1
+VERSION = 2
 _VERSION_KEY, _TAPE_KEY, _CHECKSUM_KEY = "zyxc_tape", "tape", "crc32"
 
 
@@ -33,16 +33,18 @@ class Contents(NamedTuple):
     device: str | None  # if the tape was put on one
     disable: Sequence[str]
     records: Sequence[Any]  # the plan, as the JSON objects of tuning records
+    may_skip: bool  # as for a `Trace`; since format 2
 
 
 def write(path: Path, contents: Contents) -> None:
-    program, output_count, arrays, device, disable, records = contents
+    program, output_count, arrays, device, disable, records, may_skip = contents
     tape = {
         "program": encoding.encoded(program),
         "output_count": output_count,
         "device": device,
         "disable": disable,
         "records": records,
+        "may_skip": may_skip,
     }
     text = json.dumps(tape, separators=(",", ":"))
     metadata = {_VERSION_KEY: str(VERSION), _TAPE_KEY: text, _CHECKSUM_KEY: _checksum(text, arrays)}
@@ -70,18 +72,20 @@ def read(path: Path) -> Contents:
     version = metadata.get(_VERSION_KEY)
     if version is None:
         raise FormatError("it holds tensors but no tape; read it with zyxc.load_weights")
-    if version != str(VERSION):
+    if version not in map(str, range(1, VERSION + 1)):
         raise FormatError(
             f"it is a tape of format {version[:20]!r}, but this zyxc reads formats up to "
             f"{VERSION}; upgrade zyxc"
         )
     try:
-        return _contents(file, metadata.get(_TAPE_KEY, ""), metadata.get(_CHECKSUM_KEY))
+        return _contents(
+            file, int(version), metadata.get(_TAPE_KEY, ""), metadata.get(_CHECKSUM_KEY)
+        )
     except (FormatError, safetensors.SafetensorError) as error:
         raise _damaged(f"it is damaged: {error}") from None
 
 
-def _contents(file: Any, text: str, checksum: str | None) -> Contents:
+def _contents(file: Any, version: int, text: str, checksum: str | None) -> Contents:
     tape = Field.parse(text)
     program = encoding.decoded(tape["program"])
     _require_roles(program)
@@ -89,13 +93,19 @@ def _contents(file: Any, text: str, checksum: str | None) -> Contents:
     if checksum != _checksum(text, arrays):
         raise FormatError("its checksum does not match")
     _require_memory(program)
+    may_skip = version >= 2 and tape["may_skip"].boolean()
+    output_count = tape["output_count"].integer(int(may_skip), len(program.outputs))
+    if may_skip:
+        flag = program.instructions[program.outputs[output_count - 1]]
+        tape["may_skip"].require((flag.shape, flag.dtype) == ((), DType.Bool), "false")
     return Contents(
         program,
-        tape["output_count"].integer(0, len(program.outputs)),
+        output_count,
         arrays,
         None if tape["device"].is_null else tape["device"].text(),
         [name.text() for name in tape["disable"]],
         list(tape["records"]),
+        may_skip,
     )
 
 

@@ -30,6 +30,10 @@ class Trace:
     looked_at: list[Cell]  # those whose values Python saw
     device: str | None
     origins: Sequence[tuple[Node, Origin]] = field(default=(), kw_only=True)
+    # For each of `written`, the slot of the input that has its old value, if it is an input.
+    replaced: Sequence[int | None] = field(default=(), kw_only=True)
+    # The last output is no caller's: it says that F16 overflowed, and so nothing was assigned.
+    may_skip: bool = field(default=False, kw_only=True)
 
     @property
     def input_count(self) -> int:
@@ -129,6 +133,7 @@ def close(
         looked_at=looked_at,
         device=next((node.device for node in results if node.device), None),
         origins=list(zip(copies[len(results) :], origins.values(), strict=True)),
+        replaced=[stand_ins[seen].attr if seen in input_nodes else None for seen in local],
     )
 
 
