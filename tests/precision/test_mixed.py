@@ -1,6 +1,7 @@
 """`precision=`: products of rounded operands, and F16's scaled gradients and skipped steps."""
 
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -137,6 +138,14 @@ def test_a_saved_tape_keeps_its_precision(tmp_path, precision):
             loaded.replay([x * 1e6, y])
     for _ in range(2):
         assert [t.item() for t in loaded.replay([x, y])] == [step.replay([x, y])[0].item()]
+
+
+def test_the_sample_of_format_2_still_loads():
+    """SGD at a rate of 0.25 on the squares of `x @ [[1, 2]]`."""
+    step = zyxc.load(Path(__file__).parent.parent / "io/samples/f16_2.zyxc")
+    with pytest.warns(ZyxcWarning, match="skipped"):
+        step.replay([Tensor([[1e5]])])
+    assert [step.replay([Tensor([[1.0]])])[0].item() for _ in range(2)] == [5, 1.25]
 
 
 def test_a_replay_on_an_open_tape_rounds_alike_and_has_a_gradient():
