@@ -14,6 +14,7 @@ from zyxc.cli.explain import explain
 from zyxc.cli.train import train
 from zyxc.cli.tune import tune
 from zyxc.errors import ZyxcError
+from zyxc.tune.farm.passwords import without_passwords
 
 # Typer does not export it, and keeps it in a different package from one release to the next.
 _UsageError: Any = typer.BadParameter.__base__
@@ -58,5 +59,5 @@ def _status_of(arguments: list[str]) -> int:
 
 
 def _report(kind: str, message: object) -> None:
-    lines = (line.strip() for line in str(message).splitlines())
+    lines = (line.strip() for line in without_passwords(str(message)).splitlines())
     print(f"zyxc: {kind}: {' '.join(filter(None, lines))}", file=sys.stderr)

@@ -105,13 +105,14 @@ def _run(script: Path, arguments: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def _as_main(script: Path, arguments: Sequence[str]) -> Iterator[None]:
-    before, folder = sys.argv, str(script.resolve().parent)
+    before, folder = (sys.argv, sys.orig_argv), str(script.resolve().parent)
     sys.argv = [str(script), *arguments]
+    sys.orig_argv = [sys.executable, *sys.argv]  # zyxc's own arguments may hold a password.
     sys.path.insert(0, folder)  # It stays, since planning later may import the script's modules.
     try:
         yield
     finally:
-        sys.argv = before
+        sys.argv, sys.orig_argv = before
 
 
 def _place(stack: Sequence[traceback.FrameSummary], target: Path) -> str:

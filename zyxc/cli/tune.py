@@ -6,7 +6,8 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Annotated
 
 from rich.console import Console
@@ -14,10 +15,11 @@ from typer import BadParameter, Exit, Option
 
 from zyxc.autotune_db import Store
 from zyxc.backends.devices import backend_for
-from zyxc.cli import display
+from zyxc.cli import display, farm
 from zyxc.cli.targets import Arguments, Freeze, Limit, Target, freezes_of
 from zyxc.errors import BackendError
 from zyxc.plan import Plan, plan_for
+from zyxc.tune.crew import working_with
 from zyxc.tune.gains import tally
 from zyxc.tune.progress import Progress, listening
 
@@ -33,15 +35,41 @@ def _positive(value: float) -> float:
 
 def tune(
     target: Target,
+    arguments: Arguments = None,
     budget: Annotated[
         float, Option(metavar="SECONDS", callback=_positive, help="Time for all the freezes.")
-    ],
-    arguments: Arguments = None,
+    ] = 60,
     limit: Limit = None,
+    storage: farm.Storage = None,
+    study: farm.StudyName = None,
+    wait: farm.Wait = None,
+    timeout: farm.Timeout = farm.DEFAULT_TIMEOUT,
 ) -> None:
     """Search for faster plans, carrying on from the trials on record."""
+    if (storage is None) != (study is None):
+        raise BadParameter("--storage and --study go together.")
     console = display.open_console()
-    found = freezes_of(target, arguments or (), tune=0, limit=limit)
+    try:
+        if storage is None or study is None:
+            _tune_all(console, _tunable(console, target, arguments or (), limit), budget)
+            return
+        with farm.joined(console, storage, study, timeout) as member:
+            freezes = _tunable(console, target, arguments or (), limit)
+            for freeze in freezes:  # The script may have chosen a cache of its own.
+                member.keep_records_in(freeze.options.settings.cache)
+            member.exchange()
+            with working_with(member):
+                _tune_all(console, freezes, budget)
+            farm.conclude(console, member, freezes, wait)
+    except KeyboardInterrupt:
+        console.print("Interrupted. Every finished trial is kept, and the same command resumes.")
+        raise Exit(_INTERRUPTED) from None
+
+
+def _tunable(
+    console: Console, target: Path, arguments: Sequence[str], limit: int | None
+) -> list[Freeze]:
+    found = freezes_of(target, arguments, tune=0, limit=limit)
     # The quickest go first, so that what they leave of their time passes to those that need it.
     waiting = sorted((f for f in found if f.plan.basis), key=lambda freeze: freeze.plan.seconds)
     if not waiting:
@@ -51,14 +79,15 @@ def tune(
         )
     if len(waiting) < len(found):
         console.print(f"Left out: {len(found) - len(waiting)} on the reference backend")
-    deadline = time.monotonic() + budget
-    try:
-        while waiting and (left := deadline - time.monotonic()) > 0:
-            seconds = left * _share_of_first([freeze.plan.seconds for freeze in waiting])
-            _tune_one(console, waiting.pop(0), seconds)
-    except KeyboardInterrupt:
-        console.print("Interrupted. Every finished trial is kept, and the same command resumes.")
-        raise Exit(_INTERRUPTED) from None
+    return waiting
+
+
+def _tune_all(console: Console, freezes: Sequence[Freeze], budget: float) -> None:
+    waiting, left, deadline = list(freezes), budget, time.monotonic() + budget
+    while waiting and left > 0:
+        seconds = left * _share_of_first([freeze.plan.seconds for freeze in waiting])
+        _tune_one(console, waiting.pop(0), seconds)
+        left = deadline - time.monotonic()
     if waiting:
         console.print(f"No time was left for {', '.join(freeze.place for freeze in waiting)}")
 

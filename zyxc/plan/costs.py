@@ -48,8 +48,9 @@ class Costs:
         return Cost({}, math.inf, measured=False)
 
     def forget(self, kernels: Iterable[Tunable]) -> None:
-        """Their records have changed."""
-        for kernel in kernels:
+        """Their records have changed. On a farm, so may those of others."""
+        keys = self._tuner.outdated()
+        for kernel in [*kernels, *(each for each in self._known if each.key in keys)]:
             self._known.pop(kernel, None)
 
     def routine(self, kernel: Tunable) -> Routine:

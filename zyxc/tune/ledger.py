@@ -12,6 +12,7 @@ from zyxc.graph.node import form
 from zyxc.graph.ops import LEAVES, VIEWS
 from zyxc.kernel.template import Schedule
 from zyxc.settings import Debug, Settings
+from zyxc.tune import crew
 from zyxc.tune.tunable import Tunable
 from zyxc.tune.workshop import Outcome
 
@@ -64,20 +65,41 @@ class Ledger:
         self._settings = settings
         self._store = Store(settings.cache)
         self._histories: dict[str, History] = {}
+        self.kernels: dict[str, Tunable] = {}  # whose histories were asked for, by key
+        self.outdated: set[str] = set()  # the keys of those that the crew has added to
+        self.crew = crew.current()
+        self._noted = len(self.crew.records)
 
     def close(self) -> None:
         self._store.close()
 
     def history(self, kernel: Tunable) -> History:
         if kernel.key not in self._histories:
-            history = History()
-            for trial in self._store.trials(kernel.key, self._device.fingerprint):
-                # A schedule that settles into another is not the one that was checked.
-                schedule = kernel.settled(trial.schedule)
-                if schedule is not None and schedule == trial.schedule:
-                    history.note(schedule, trial)
-            self._histories[kernel.key] = history
+            self.kernels[kernel.key], self._histories[kernel.key] = kernel, History()
+            trials = self._store.trials(kernel.key, self._device.fingerprint)
+            for trial in trials:
+                self._note(kernel, trial)
+            self.crew.offer(trials)
         return self._histories[kernel.key]
+
+    def _note(self, kernel: Tunable, trial: Trial) -> None:
+        # A schedule that settles into another is not the one that was checked.
+        schedule = kernel.settled(trial.schedule)
+        if schedule is not None and schedule == trial.schedule:
+            self._histories[kernel.key].note(schedule, trial)
+
+    def catch_up(self) -> None:
+        """Give the crew this worker's records, and take in theirs."""
+        self.crew.exchange()
+        self.note_arrivals()
+
+    def note_arrivals(self) -> None:
+        arrivals, self._noted = self.crew.records[self._noted :], len(self.crew.records)
+        for trial in arrivals:
+            is_own = trial.device.fingerprint == self._device.fingerprint
+            if is_own and isinstance(trial, Trial) and trial.kernel.key in self.kernels:
+                self._note(self.kernels[trial.kernel.key], trial)
+                self.outdated.add(trial.kernel.key)
 
     def record(
         self,
@@ -94,6 +116,7 @@ class Ledger:
             subject, self._device, schedule, origin, verdict, detail, seconds, tuple(samples)
         )
         self._store.add([trial])
+        self.crew.offer([trial])
         history.note(schedule, trial)
         result = trial.reason if seconds is None else f"{seconds * 1e6:.2f} us"
         self._settings.trace(

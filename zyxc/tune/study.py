@@ -38,11 +38,16 @@ class Study:
     """Seeds and guesses first. Then neighbours of the incumbent and Optuna's points take turns."""
 
     def __init__(
-        self, kernel: Tunable, history: History, seeds: Iterable[Mapping[str, object]]
+        self,
+        kernel: Tunable,
+        history: History,
+        seeds: Iterable[Mapping[str, object]],
+        worker: str = "",
     ) -> None:
+        self._name = kernel.key + worker  # so that the workers of a farm draw different points
         self._kernel = kernel
         self._history = history
-        self._random = random.Random(kernel.key)
+        self._random = random.Random(self._name)
         self._told: set[Point] = set()
         self._estimates: dict[Point, float | None] = {}
         self._varied: collections.Counter[str] = collections.Counter()
@@ -155,7 +160,7 @@ class Study:
     def _sampler(self) -> Sampler:
         from zyxc.tune.sampler import Sampler
 
-        return Sampler(self._kernel.space, f"{self._kernel.key} {len(self._history.seconds)}")
+        return Sampler(self._kernel.space, f"{self._name} {len(self._history.seconds)}")
 
     def _suggestions(self) -> Iterator[Schedule]:
         for at, seconds in self._history.seconds.items():

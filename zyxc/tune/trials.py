@@ -20,7 +20,7 @@ from zyxc.kernel.template import Schedule
 from zyxc.settings import Debug, Settings
 from zyxc.tune import workshop
 from zyxc.tune.bench import forms_of
-from zyxc.tune.ledger import Ledger, describe
+from zyxc.tune.ledger import Ledger, Timing, describe, point
 from zyxc.tune.progress import Gain
 from zyxc.tune.study import Proposal
 from zyxc.tune.timing import WINNING_RATIO
@@ -144,7 +144,8 @@ class Trials:
             return
         if outcome.verdict in _MEMORY_FAULTS:
             WORKER.stop()
-        self._record(proposal, outcome)
+        self._ledger.catch_up()  # Another worker may have retimed or beaten the incumbent.
+        self._record(proposal, outcome, best)
 
     def _outcome(
         self, kernel: Tunable, executable: Executable, incumbent: Executable | None
@@ -162,22 +163,25 @@ class Trials:
                 return Outcome(Verdict.HUNG, f"a run took more than {HANG_SECONDS:g} s")
             return Outcome(Verdict.CRASHED, str(died))
 
-    def _record(self, proposal: Proposal, outcome: Outcome) -> None:
+    def _record(self, proposal: Proposal, outcome: Outcome, rival: Timing | None = None) -> None:
         """A challenger's time is its ratio to the incumbent's, so drift cannot reorder them."""
         self.count += 1
-        kernel, best = proposal.kernel, self._ledger.history(proposal.kernel).best
+        kernel, history = proposal.kernel, self._ledger.history(proposal.kernel)
         seconds = min(outcome.samples, default=None)
-        if best and outcome.duel:
-            ratio, anchor, now = outcome.duel.ratio, best.seconds, outcome.duel.incumbent
+        if rival and outcome.duel:
+            ratio, now = outcome.duel.ratio, outcome.duel.incumbent
+            anchor = min(rival.seconds, history.seconds[point(rival.schedule)])
+            best = history.best or rival
             # The incumbent's own time is that of the quietest moment at which it has been seen.
-            if min(now) < _WORTH_RETIMING * anchor:
+            if best.schedule == rival.schedule and min(now) < _WORTH_RETIMING * anchor:
                 anchor = min(now)
                 retimed = Outcome(Verdict.OK, samples=now)
                 self._ledger.record(kernel, best.schedule, "retiming", retimed, anchor)
             seconds = anchor * (ratio if ratio < WINNING_RATIO else max(ratio, 1.001))
-            if seconds < anchor:
-                self.gains.append(Gain(describe(kernel), anchor, seconds))
+            if seconds < (before := min(anchor, best.seconds)):
+                self.gains.append(Gain(describe(kernel), before, seconds))
         self._ledger.record(*proposal, outcome, seconds)
+        self._ledger.catch_up()
 
 
 def _dwarfs_its_arguments(piece: Piece) -> bool:

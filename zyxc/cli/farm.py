@@ -1,0 +1,117 @@
+"""What `zyxc tune --storage` adds to a search: joining a farm, and ending with its records."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated
+
+from rich.console import Console
+from typer import BadParameter, Option
+
+from zyxc import settings
+from zyxc.autotune_db import Search, Store
+from zyxc.autotune_db.encoding import decoded
+from zyxc.cli import display
+from zyxc.cli.targets import Freeze
+from zyxc.errors import BackendError
+from zyxc.fields import Field
+from zyxc.plan import plan_for
+from zyxc.tune.farm.passwords import without_passwords
+
+if TYPE_CHECKING:
+    from zyxc.tune.farm.member import Member
+
+DEFAULT_TIMEOUT = 15
+_LONGEST_NAME = 200
+_PANEL = "Tuning on a farm"
+
+
+def _fit_name(name: str | None) -> str | None:
+    if name is None:
+        return None
+    if not (0 < len(name) <= _LONGEST_NAME and name.isprintable()):
+        raise BadParameter(f"a name has 1 to {_LONGEST_NAME} printable characters.")
+    if without_passwords(name) != name:
+        raise BadParameter("this looks like a URL with a password, which belongs to --storage.")
+    return name
+
+
+Storage = Annotated[
+    str | None,
+    Option(metavar="URL", rich_help_panel=_PANEL, help="The PostgreSQL database to meet in."),
+]
+StudyName = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        callback=_fit_name,
+        rich_help_panel=_PANEL,
+        help="Workers with the same name share their trials.",
+    ),
+]
+Wait = Annotated[
+    int | None,
+    Option(
+        min=0,
+        metavar="SECONDS",
+        rich_help_panel=_PANEL,
+        help="Wait only this long for the other workers to finish.",
+    ),
+]
+Timeout = Annotated[
+    int,
+    Option(
+        min=5,
+        max=86400,
+        metavar="SECONDS",
+        rich_help_panel=_PANEL,
+        help="The silence after which a worker or the server counts as gone.",
+    ),
+]
+
+
+@contextlib.contextmanager
+def joined(console: Console, url: str, study: str, timeout: float) -> Iterator[Member]:
+    """With the study's records so far in the local database."""
+    try:
+        from zyxc.tune.farm.member import Member
+    except ImportError as error:
+        raise BackendError(
+            f'--storage needs the PostgreSQL driver ({error}); run `pip install ".[farm]"` in '
+            "zyxc's folder"
+        ) from None
+    with contextlib.closing(Member(url, study, timeout, console.print)) as member:
+        member.keep_records_in(settings.current().cache)
+        member.exchange()
+        console.print(
+            f"Joined the study {display.printable(study)}. Records: {member.received}; "
+            f"other workers: {member.size - 1}"
+        )
+        yield member
+
+
+def conclude(console: Console, member: Member, freezes: Sequence[Freeze], wait: int | None) -> None:
+    """Exchange the last records, and store the plans that all of them lead to."""
+    for freeze in freezes:
+        member.offer(_searches_of(freeze))
+    remaining = member.finish(math.inf if wait is None else wait)
+    own = len(member.records) - member.received
+    console.print(f"The study's records: {own} from here, {member.received} from the server")
+    if remaining:
+        console.print(f"Workers still tuning: {remaining}. A later run fetches their records.")
+    for freeze in freezes:
+        with freeze.rules.reinstated():
+            plan = plan_for(freeze.program, dataclasses.replace(freeze.options, tune=0))
+        console.print(f"{freeze.place}, with those records. {display.plan_summary(plan)}")
+
+
+def _searches_of(freeze: Freeze) -> list[Search]:
+    """All that are on record here for its program and device, from earlier runs too."""
+    assert freeze.plan.basis
+    behind = (decoded(Field(record)) for record in freeze.plan.basis["records"])
+    search = next(record for record in behind if isinstance(record, Search))
+    with contextlib.closing(Store(freeze.options.settings.cache)) as store:
+        return store.searches(search.program, search.device.fingerprint)
