@@ -65,6 +65,11 @@ class Place(NamedTuple):
     form: Form
 
 
+WAIT = Call(
+    "wait", ()
+)  # ends the collective whose bucket is the step's buffer; see `backends.host`
+
+
 class Step(NamedTuple):
     """Runs code, calls a host routine, or raises a failure if the first buffer holds True."""
 

@@ -1,12 +1,13 @@
 """A tensor compiler that plans whole training steps from measured kernels."""
 
-from zyxc import linalg, nn, optim
+from zyxc import distributed, linalg, nn, optim
 from zyxc.custom.kernel.builder import Kernel
 from zyxc.custom.native import Binary, Source
 from zyxc.custom.patterns import register_pattern
 from zyxc.custom.rules import load_rules, register_rule
 from zyxc.errors import (
     BackendError,
+    DistributedError,
     DTypeError,
     FormatError,
     LinAlgError,
@@ -18,6 +19,7 @@ from zyxc.errors import (
 )
 from zyxc.graph.dtypes import DType
 from zyxc.io import load, load_weights, save_weights
+from zyxc.ranks.world import end_job_on_uncaught_errors
 from zyxc.tensor.conversion import from_dlpack
 from zyxc.tensor.frozen import FrozenTape
 from zyxc.tensor.functional.einsum import einsum
@@ -28,11 +30,14 @@ from zyxc.tensor.tensor import Tensor
 
 GradientTape = Tape
 
+end_job_on_uncaught_errors()
+
 __all__ = [
     "BackendError",
     "Binary",
     "DType",
     "DTypeError",
+    "DistributedError",
     "FormatError",
     "FrozenTape",
     "GradientTape",
@@ -46,6 +51,7 @@ __all__ = [
     "Tensor",
     "ZyxcError",
     "ZyxcWarning",
+    "distributed",
     "einsum",
     "from_dlpack",
     "jit",

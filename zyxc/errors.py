@@ -21,6 +21,10 @@ class BackendError(ZyxcError):
     """A device, its compiler or its runtime failed or is missing."""
 
 
+class DistributedError(ZyxcError):
+    """The processes of a job could not be joined, disagree about a collective, or lost one."""
+
+
 class FormatError(ZyxcError):
     """A file is damaged or is not in the format expected."""
 

@@ -1,4 +1,4 @@
-"""The only place that reads the environment and the config file."""
+"""The only place that reads settings, from the environment and the config file."""
 
 import codecs
 import contextlib
@@ -18,6 +18,7 @@ from typing import TypeVar
 import platformdirs
 
 from zyxc.errors import SettingError
+from zyxc.launcher import launch
 
 T = TypeVar("T")
 
@@ -181,9 +182,17 @@ def _read_config(path: Path) -> dict[str, tuple[str, str]]:
 
 
 def _usable_cores() -> int:
+    own = shared = _cores_of(0)
+    if (ranks := launch().ranks_on_host) > 1:
+        # A launcher may have bound each rank to a share of its own cores already.
+        with contextlib.suppress(OSError):
+            shared = max(own, _cores_of(os.getppid()))
+    return max(1, min(own, min(shared, _cgroup_quota() or shared) // ranks, MAX_THREADS))
+
+
+def _cores_of(process: int) -> int:
     affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return max(1, min(cores, _cgroup_quota() or cores, MAX_THREADS))
+    return len(affinity(process)) if affinity else os.cpu_count() or 1
 
 
 def _cgroup_quota() -> int | None:

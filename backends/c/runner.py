@@ -13,12 +13,11 @@ import numpy as np
 
 from zyxc.backends.c.binaries import Binaries, native
 from zyxc.backends.executable import Code, Executable, Place, Step
+from zyxc.backends.host import Host
 from zyxc.graph.checks import fail
 from zyxc.graph.dtypes import Array, DType
-from zyxc.graph.interpreter import evaluate
 from zyxc.graph.memory import allocate, allocator
-from zyxc.graph.ops import Call, Failure, Op
-from zyxc.graph.program import Instruction
+from zyxc.graph.ops import Call, Failure
 
 
 @functools.cache
@@ -69,6 +68,7 @@ class CRunner:
         self._steps = [step for group in groups for step in group]
         bounds = itertools.pairwise([0, *itertools.accumulate(map(len, groups))])
         *self._setups, self._main = (self._segments(start, stop) for start, stop in bounds)
+        self._host = Host(executable)
         self._stale = set(range(len(self._setups)))
         self._setups_of: dict[int, list[int]] = {}
         for number, setup in enumerate(executable.setups):
@@ -117,7 +117,10 @@ class CRunner:
             self._point(buffer, output)
         if self._stale:
             self._set_up()
-        self._walk(self._main)
+        if len(self._main) == 1:
+            self._walk(self._main)
+        else:
+            self._host.run(functools.partial(self._walk, self._main))
         return outputs
 
     def time(self, outputs: Sequence[Array], repeats: int) -> float:
@@ -150,9 +153,7 @@ class CRunner:
 
     def _call(self, step: Step) -> None:
         *operands, result = map(self._array, step.buffers)
-        shape, dtype = self._places[step.buffers[-1]].form
-        with np.errstate(all="ignore"):
-            result[...] = evaluate(Instruction(Op.CALL, (), shape, dtype, step.action), operands)
+        self._host.call(step, operands, result)
 
     def _array(self, buffer: int) -> Array:
         place: Place = self._places[buffer]

@@ -10,6 +10,7 @@ from zyxc.errors import FormatError
 from zyxc.fields import Field
 from zyxc.graph import build, ops
 from zyxc.graph.checks import ERRORS
+from zyxc.graph.collectives import ALL_REDUCE, is_collective
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node, Shape, form
 from zyxc.graph.ops import MARKERS, Failure, Op
@@ -48,7 +49,11 @@ def _combine(data: Field) -> Op | None:
 
 
 def _routine(data: Field) -> str:
-    return data.one_of({name: name for name in ROUTINES})
+    return data.one_of({name: name for name in (*ROUTINES, ALL_REDUCE)})
+
+
+def _parameters(data: Field) -> tuple[int, ...]:
+    return data.integers(0, 2**32 - 1)
 
 
 # For each op with an attribute: its tuple type, if it has one, and how each field is read.
@@ -65,7 +70,7 @@ _ATTRIBUTES: dict[Op, tuple[Any, dict[str, Callable[[Field], object]]]] = {
     Op.SCAN: (ops.Scan, {"combine": _combine, "axis": _axis}),
     Op.CONTRACT: (ops.Contraction, {"left": _labels, "right": _labels}),
     Op.SCATTER: (ops.Scatter, {"combine": _combine, "axis": _axis}),
-    Op.CALL: (ops.Call, {"routine": _routine, "parameters": _axes}),
+    Op.CALL: (ops.Call, {"routine": _routine, "parameters": _parameters}),
 }
 
 
@@ -114,6 +119,8 @@ def decoded(data: Field) -> Program:
             )
         steps.append(step)
         nodes.append(Node(step.op, operands, step.shape, step.dtype, step.attr))
+    turns = [step.attr.parameters[-1] for step in steps if is_collective(step.attr)]
+    data["steps"].require(turns == list(range(len(turns))), "steps whose collectives are in turn")
     return Program(
         tuple(steps),
         input_count,

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from zyxc.graph.checks import fail
+from zyxc.graph.collectives import Exchange, is_collective
 from zyxc.graph.dtypes import Array, DType, as_dtype, from_bits
 from zyxc.graph.ops import ELEMENTWISE, Op, identity
 from zyxc.graph.program import Instruction, Program
@@ -15,6 +16,13 @@ from zyxc.graph.routines import ROUTINES
 
 def interpret(program: Program, inputs: Sequence[Array]) -> list[Array]:
     """The program's outputs and then its updates, each a contiguous array of its own."""
+    if not program.collectives:
+        return _interpret(program, inputs, None)
+    with Exchange(len(program.collectives)) as exchange:
+        return _interpret(program, inputs, exchange)
+
+
+def _interpret(program: Program, inputs: Sequence[Array], exchange: Exchange | None) -> list[Array]:
     results = program.results
     last_use = {at: len(program.instructions) for at in results}
     for at in reversed(range(len(program.instructions))):
@@ -26,15 +34,25 @@ def interpret(program: Program, inputs: Sequence[Array]) -> list[Array]:
         for at, instruction in enumerate(program.instructions):
             if at >= program.input_count and at in last_use:
                 operands = [values[operand] for operand in instruction.operands]
-                values[at] = evaluate(instruction, operands)
+                if exchange and is_collective(instruction.attr):
+                    _run_checks(program, values)
+                    values[at] = np.empty(instruction.shape, instruction.dtype.numpy)
+                    exchange.wait(exchange.send(instruction.attr, operands, values[at]))
+                else:
+                    values[at] = evaluate(instruction, operands)
                 for operand in instruction.operands:
                     if last_use[operand] == at:
                         values.pop(operand, None)
-    for check in program.checks:
-        if values[check.failed]:
-            fail(check.failure, (values[at] for at in check.details))
+    _run_checks(program, values)
     wanted = results[: len(program.outputs) + len(program.updates)]
     return [np.array(values[at], order="C") for at in wanted]
+
+
+def _run_checks(program: Program, values: dict[int, Array]) -> None:
+    """Those whose values are known by now."""
+    for failure, failed, details in program.checks:
+        if values.keys() >= {failed, *details} and values[failed]:
+            fail(failure, (values[at] for at in details))
 
 
 def evaluate(instruction: Instruction, operands: Sequence[Array]) -> Array:

@@ -148,7 +148,7 @@ class Scatter(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A step that runs one of `graph.routines` on the host."""
+    """A step that runs one of `graph.routines` on the host, or one of `graph.collectives`."""
 
     routine: str
     parameters: tuple[int, ...]

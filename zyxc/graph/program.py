@@ -11,6 +11,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from zyxc.graph import build
+from zyxc.graph.collectives import in_turn, is_collective
 from zyxc.graph.dtypes import DType, from_bits
 from zyxc.graph.node import Node, Shape, ancestors, form
 from zyxc.graph.ops import MARKERS, Failure, Op
@@ -67,15 +68,17 @@ class Program:
         steady: Iterable[Node] = (),
         between: Iterable[Node] | None = None,
         origins: Iterable[tuple[Node, Origin]] = (),
+        collectives: Iterable[Node] = (),
     ) -> Program:
         """The program that computes `outputs` and `updates` from any nodes as `inputs`.
 
-        A caller that already has the nodes `between` the two, oldest first, saves a walk.
+        It also runs `collectives`, whether or not anything reads them. A caller that already has
+        the nodes `between` all those and the inputs, oldest first, saves a walk.
         """
         outputs, updates = list(outputs), updates or {}
         slots = {node: slot for slot, node in enumerate(inputs)}
         if between is None:
-            walked = ancestors([*outputs, *updates.values()], slots.__contains__)
+            walked = ancestors([*outputs, *updates.values(), *collectives], slots.__contains__)
             between = itertools.filterfalse(slots.__contains__, walked)
         positions = dict(slots)
         # Plain tuples hash like Instructions, and are quicker to make for the repeats.
@@ -83,13 +86,14 @@ class Program:
             (Op.INPUT, (), node.shape, node.dtype, slot): slot for slot, node in enumerate(inputs)
         }
         checks: dict[Check, None] = {}
+        call, turns = Op.CALL, itertools.count()
         for node in between:
-            op, sources = node.op, node.inputs
+            op, sources, attr = node.op, node.inputs, node.attr
             if op in MARKERS:
                 positions[node] = positions[sources[0]]
                 if op is Op.CHECK:
                     _, failed, *details = (positions[source] for source in sources)
-                    checks[Check(node.attr, failed, tuple(details))] = None
+                    checks[Check(attr, failed, tuple(details))] = None
                 continue
             # A loop that opens a tape each step spends its time here, so the usual cases are apart.
             operands: tuple[int, ...]
@@ -100,7 +104,9 @@ class Program:
             else:
                 assert op is not Op.DATA, "every DATA node must be an input"
                 operands = tuple([positions[source] for source in sources]) if sources else ()
-            key = (op, operands, node.shape, node.dtype, node.attr)
+            if op is call and is_collective(attr):
+                attr = in_turn(attr, next(turns))
+            key = (op, operands, node.shape, node.dtype, attr)
             positions[node] = numbered.setdefault(key, len(numbered))
         program = cls(
             tuple(map(_instruction, numbered)),
@@ -123,9 +129,13 @@ class Program:
 
     @property
     def results(self) -> list[int]:
-        """Every instruction whose value leaves the program: outputs, updates and checks."""
+        """Every instruction whose value leaves the program: outputs, updates, checks, buckets."""
         checked = [at for check in self.checks for at in (check.failed, *check.details)]
-        return [*self.outputs, *(at for _, at in self.updates), *checked]
+        return [*self.outputs, *(at for _, at in self.updates), *checked, *self.collectives]
+
+    @functools.cached_property
+    def collectives(self) -> list[int]:
+        return [at for at, step in enumerate(self.instructions) if is_collective(step.attr)]
 
     @functools.cached_property
     def digest(self) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from zyxc.errors import ZyxcError
-from zyxc.graph import build
+from zyxc.graph import build, collectives
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node, Shape
 from zyxc.graph.ops import BINARY, UNARY, Op
@@ -98,8 +98,21 @@ def _scatter(step: Instruction, base: Node, indices: Node, updates: Node) -> Nod
     return build.scatter(base, indices, updates, axis, combine) if is_fit else None
 
 
+def _bucket(step: Instruction, *operands: Node) -> Node | None:
+    number, signature, turn = step.attr.parameters
+    op, dtype = collectives.OPS[number], operands[0].dtype
+    is_fit = all(x.size and x.dtype is dtype.accumulator for x in operands)
+    if not is_fit or (op == "mean" and not dtype.is_float):
+        return None
+    made = collectives.bucket(operands, op, signature)
+    made.attr = collectives.in_turn(made.attr, turn)
+    return made
+
+
 def _call(step: Instruction, x: Node, *others: Node) -> Node | None:
     routine, parameters = step.attr
+    if routine == collectives.ALL_REDUCE:
+        return _bucket(step, x, *others)
     if routine == "argsort":
         (axis,) = parameters
         is_fit = not others and axis < len(x.shape) and not x.dtype.is_half

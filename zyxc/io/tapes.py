@@ -89,6 +89,7 @@ def _trace_of(contents: tapefile.Contents) -> Trace:
         restarted=[],
         looked_at=[],
         device=None,
+        collectives=[nodes[at] for at in program.collectives],
         saved=program,
         may_skip=contents.may_skip,
     )

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
-from zyxc.backends.executable import Executable
+from zyxc.backends.executable import WAIT, Executable
 from zyxc.egraph import Alternatives
 from zyxc.graph.node import Node
 from zyxc.graph.ops import ELEMENTWISE, LEAVES, VIEWS, Failure, Op
@@ -151,6 +151,7 @@ class _Rivals:
 
 def _blocks(executable: Executable) -> list[Block]:
     steps = (step for step in executable.steps if not isinstance(step.action, Failure))
+    steps = (step for step in steps if step.action != WAIT)
     spans: dict[int, tuple[int, int]] = {}
     number = 0
     # The steps of one kernel are all given the same buffers.

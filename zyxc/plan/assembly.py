@@ -9,12 +9,13 @@ from zyxc.backends.executable import Code, Executable, Form, Place, Routine, Set
 from zyxc.graph import build
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node
-from zyxc.graph.ops import Failure, Op
+from zyxc.graph.ops import Op
 from zyxc.graph.program import Program
 from zyxc.plan import arena
 from zyxc.plan.candidates import Candidate, Kernels
 from zyxc.plan.fusion import is_product
 from zyxc.plan.ordering import Task, in_order
+from zyxc.plan.overlap import with_overlap
 from zyxc.plan.values import AT_THE_END, Values
 from zyxc.tune.tunable import Generated, Tunable
 
@@ -73,7 +74,7 @@ class _Assembly:
             elif value.size:
                 tasks.append(self._copy(value, buffer))
 
-        self.tasks = in_order(tasks)
+        self.tasks = in_order(with_overlap(tasks))
         for task in self.tasks:
             for state, value in task.overwrites.items():
                 self._buffers[value] = self._buffers[state]
@@ -132,7 +133,7 @@ class _Assembly:
         steady = {self._buffer(value) for value in self._steady_values()}
         for task in self.tasks:
             buffers = tuple(map(self._buffer, (*task.reads, *task.writes)))
-            if isinstance(task.action, Failure):
+            if not isinstance(task.action, Candidate):
                 steps.append(Step(task.action, buffers))
                 continue
             for step in self._steps(task.action, buffers, routine_of):

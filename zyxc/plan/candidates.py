@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from zyxc.backends.protocol import Backend
 from zyxc.graph import build
+from zyxc.graph.collectives import is_collective
 from zyxc.graph.node import Node, form
 from zyxc.graph.ops import LEAVES, VIEWS, Op
 from zyxc.graph.program import Program
@@ -35,6 +36,10 @@ class Candidate:
     def __post_init__(self) -> None:
         if self.position < 0:
             self.position = max(value.serial for value in self.outputs)
+
+    @property
+    def is_collective(self) -> bool:
+        return self.kernel is None and is_collective(self.members[0].attr)
 
     @property
     def ops(self) -> tuple[str, ...]:

@@ -17,6 +17,7 @@ from zyxc.tune.tuner import Tuner, first_guesses
 _STEADY_SHARE = 1e-4  # of its time, for a kernel that runs only now and then
 _HOST_CALL_SECONDS = 1e-5
 _HOST_SECONDS_PER_ELEMENT = 2e-8
+_PACKING_SECONDS_PER_BYTE = 1e-10
 _WORTH_COMPARING = 2e-6  # below this, a time says more about the clock than about the model
 _COLD_SECONDS_PER_BYTE = 1e-11  # In a plan, arguments are not as warm as in a kernel's own trial.
 _USUAL_GAIN, _FAIR_TRIALS = 0.1, 12
@@ -66,6 +67,9 @@ class Costs:
     def of_candidate(self, candidate: Candidate) -> Cost:
         if candidate.kernel:
             return self.of(candidate.kernel)
+        if candidate.is_collective:  # Packing its bucket: the time to send it is unknown.
+            packing = _PACKING_SECONDS_PER_BYTE * candidate.outputs[0].nbytes
+            return Cost({}, _HOST_CALL_SECONDS + packing, measured=False)
         elements = sum(value.size for value in (*candidate.inputs, *candidate.outputs))
         return Cost({}, _HOST_CALL_SECONDS + _HOST_SECONDS_PER_ELEMENT * elements, measured=False)
 

@@ -6,24 +6,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from zyxc.graph.node import Node
-from zyxc.graph.ops import Failure
+from zyxc.graph.ops import Call, Failure
 from zyxc.plan.candidates import Candidate
 
 
 @dataclass(eq=False)
 class Task:
-    """A kernel, a host call or a check. A value is written by at most one task."""
+    """A kernel, a host call, a wait or a check. A value is written by at most one task."""
 
-    action: Candidate | Failure
+    action: Candidate | Call | Failure
     reads: Sequence[Node]
     writes: Sequence[Node] = ()
     priority: int = 0
     # State inputs, and which of `writes` goes straight into the memory of each.
     overwrites: dict[Node, Node] = field(default_factory=dict)
+    after: list[Task] = field(
+        default_factory=list
+    )  # what it follows, besides its operands' writers
 
     @property
     def may_raise(self) -> bool:
-        return isinstance(self.action, Failure) or self.action.kernel is None
+        return not isinstance(self.action, Candidate) or self.action.kernel is None
 
 
 def in_order(tasks: Sequence[Task]) -> list[Task]:
@@ -41,6 +44,7 @@ def in_order(tasks: Sequence[Task]) -> list[Task]:
     def before(task: Task) -> list[tuple[Task, bool]]:
         """What must come first, and whether that is only for the sake of an overwrite."""
         needed = [(writers[value], False) for value in task.reads if value in writers]
+        needed += [(earlier, False) for earlier in task.after]
         hazards = [reader for state in task.overwrites for reader in readers.get(state, ())]
         hazards += raising if task.overwrites else ()
         return [*((other, True) for other in hazards if other is not task), *reversed(needed)]

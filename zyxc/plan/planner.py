@@ -31,6 +31,7 @@ from zyxc.plan.search import search
 from zyxc.plan.sightings import still_hold
 from zyxc.plan.store import PlanStore, Stored, effort_of
 from zyxc.plan.verdicts import unmatched
+from zyxc.ranks.sharing import made_once
 from zyxc.settings import Debug
 
 _RUNNERS_KEPT = 4
@@ -54,7 +55,8 @@ def plan_for(program: Program, options: Options) -> Plan:
         return _interpreted(program, options, "The reference backend runs each op through NumPy.")
 
     began = time.perf_counter()
-    stored = _stored_or_found(program, options, backend, patterns)
+    find = _shared if program.collectives else _stored_or_found
+    stored = find(program, options, backend, patterns)
     for message in stored.warnings:
         warnings.warn(message, ZyxcWarning, stacklevel=5)
     plan, trace = stored.plan, options.settings.trace
@@ -70,10 +72,35 @@ def disableable() -> frozenset[str]:
     return rule_names().union(entry.name for entry in registry.in_force())
 
 
+def _rules(patterns: Sequence[Registered]) -> list[str]:
+    return [rules_digest(), *(entry.identity for entry in patterns)]
+
+
+def _shared(
+    program: Program, options: Options, backend: Backend, patterns: Sequence[Registered]
+) -> Stored:
+    """The plan of the first rank with this program and a like device, whatever each has stored.
+
+    One plan rounds in one way, so their copies of a model stay equal to the last bit.
+    """
+    store = PlanStore(program, options, backend, _rules(patterns))
+    own = functools.cache(lambda: _stored_or_found(program, options, backend, patterns))
+
+    def ready_to_load() -> bytes:
+        backend.compile(own().executable.codes)
+        return store.encoded(own())
+
+    if contents := made_once(store.key, ready_to_load):
+        given = store.decoded(contents)
+        if still_hold(given.sightings, patterns, backend):
+            return given
+    return own()
+
+
 def _stored_or_found(
     program: Program, options: Options, backend: Backend, patterns: Sequence[Registered]
 ) -> Stored:
-    rules = [rules_digest(), *(entry.identity for entry in patterns)]
+    rules = _rules(patterns)
     store = PlanStore(program, options, backend, rules)
     with contextlib.closing(Precedents(program, options, backend, rules)) as precedents:
         stored, news = store.read(), set[str]()

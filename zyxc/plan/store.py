@@ -49,14 +49,18 @@ class PlanStore:
             rules,
             _source_digest(),
         )
-        self._key = f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.plan"
+        self.key = f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.plan"
         self._cache = Cache(options.settings.cache, "plans", options.settings.cache_limit)
         self._backend = backend
 
     def read(self) -> Stored | None:
-        contents = self._cache.read(self._key)
-        if contents is None:
-            return None
+        contents = self._cache.read(self.key)
+        return None if contents is None else self.decoded(contents)
+
+    def write(self, stored: Stored) -> None:
+        self._cache.write(self.key, self.encoded(stored))
+
+    def decoded(self, contents: bytes) -> Stored:
         data = json.loads(contents)
         executable, about, sources = (
             Executable.from_json(data["executable"]),
@@ -74,7 +78,7 @@ class PlanStore:
         sightings = list(map(Sighting.from_json, data["sightings"]))
         return Stored(plan, executable, data["effort"], sightings, data["warnings"])
 
-    def write(self, stored: Stored) -> None:
+    def encoded(self, stored: Stored) -> bytes:
         plan, executable, effort, sightings, warnings = stored
         about: dict[str, Any] = {f.name: getattr(plan, f.name) for f in fields(plan)}
         del about["runner"], about["executable"], about["trials"]
@@ -92,7 +96,7 @@ class PlanStore:
             "sightings": [sighting.to_json() for sighting in sightings],
             "warnings": warnings,
         }
-        self._cache.write(self._key, json.dumps(data).encode())
+        return json.dumps(data).encode()
 
 
 def _with_tuples(data: Any) -> Any:

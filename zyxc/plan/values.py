@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from zyxc.egraph import Alternatives
+from zyxc.graph.collectives import is_collective
 from zyxc.graph.node import Node, ancestors
 from zyxc.graph.ops import ELEMENTWISE, VIEWS, Op
 from zyxc.plan.layout import choose_layouts
@@ -49,6 +50,8 @@ class Values:
             operations[value] = own + sum(operations[source] for source in set(value.inputs))
             if operations[value] <= _FREE_OPERATIONS:
                 self.free.add(value)
+            elif is_collective(value.attr):
+                continue  # Never steady: the other ranks' operands may have changed.
             elif not self.steady.isdisjoint(value.inputs) and all(
                 source in self.steady or source in self.free for source in value.inputs
             ):

@@ -9,15 +9,16 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from zyxc.errors import ZyxcError
+from zyxc.errors import TapeError, ZyxcError
 from zyxc.graph import build
+from zyxc.graph.collectives import is_collective
 from zyxc.graph.dtypes import Array
 from zyxc.graph.interpreter import interpret
 from zyxc.graph.node import Node, ancestors
 from zyxc.graph.ops import LEAVES, MARKERS, VIEWS, Op
 from zyxc.graph.program import Inline, Program
 from zyxc.plan import Options, run_once
-from zyxc.tensor.recording import Cell, on_open_tape, repoint
+from zyxc.tensor.recording import Cell, on_open_tape, repoint, thread
 
 # Past this many pending nodes, or as much memory (see `build.settle`), a value is computed.
 PENDING_LIMIT = 1024
@@ -129,12 +130,24 @@ def realize(cells: Sequence[Cell]) -> None:
         if not {cell._node for cell in others} <= {*wanted}:
             # A failed check in a value that nobody asked for must not surface here.
             with contextlib.suppress(ZyxcError, IndexError, ValueError, ZeroDivisionError):
-                _compute([*wanted, *(cell._node for cell in others)])
+                _compute([*wanted, *(cell._node for cell in others)], is_optional=True)
         _compute(wanted)
     for cell in (*cells, *others):
         node = cell._node
         if node.value is not None and node.op is not Op.DATA and not on_open_tape(node):
             repoint(cell, build.data(node.value, node.device))
+
+
+def due_collectives() -> list[Node]:
+    """Those that are still to be sent, and that no open tape is going to send."""
+    return [node for node in thread.unsent if not on_open_tape(node)]
+
+
+def exchange(alongside: Sequence[Cell] = ()) -> None:
+    """Send the collectives that are due, and compute `alongside` by the same program."""
+    if due := due_collectives():
+        _compute([*due, *(cell._node for cell in alongside)])
+        realize(alongside)
 
 
 def _has_work(node: Node) -> bool:
@@ -150,11 +163,17 @@ def arrays_of(nodes: Sequence[Node]) -> list[Array]:
         return list(map(build.contents, nodes))
 
 
-def _compute(nodes: Iterable[Node]) -> None:
+def _compute(nodes: Iterable[Node], is_optional: bool = False) -> None:
     wanted = list(dict.fromkeys(node for node in nodes if not is_known(node)))
     if not wanted:
         return
     history = ancestors(wanted, is_known)
+    if needed := [node for node in history if is_collective(node.attr) and node.value is None]:
+        if is_optional:
+            return
+        # Their results are kept, so that no later read on one rank alone sends them again.
+        wanted = list(dict.fromkeys([*wanted, *_taken_up_to(needed)]))
+        history = ancestors(wanted, is_known)
     known = [node for node in history if is_known(node)]
     program = Program.capture(known, wanted)
     inputs = arrays_of(known)
@@ -166,6 +185,19 @@ def _compute(nodes: Iterable[Node]) -> None:
         results = run_once(program, inputs, options)
     for node, result in zip(wanted, results, strict=True):
         build.settle(node, result)
+
+
+def _taken_up_to(needed: Sequence[Node]) -> list[Node]:
+    """Collectives go in the order of the calls, whichever value a rank happens to read first."""
+    unsent = thread.unsent
+    if not set(needed) <= set(unsent):
+        raise TapeError(
+            "this value depends on an all_reduce that never took place, since its tape was frozen, "
+            "failed or is another thread's; make it an output, and read what the replay returns"
+        )
+    count = unsent.index(needed[-1]) + 1
+    taken, unsent[:count] = unsent[:count], []
+    return taken
 
 
 def _operations(node: Node) -> int:

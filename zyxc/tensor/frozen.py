@@ -22,7 +22,7 @@ from zyxc.plan import Options, Plan, plan_for
 from zyxc.tensor import eager, tapefile
 from zyxc.tensor.handle import Handle, assign, node_of, view_of
 from zyxc.tensor.precision import in_precision
-from zyxc.tensor.recording import Cell, note_op, repoint, thread
+from zyxc.tensor.recording import Cell, note_collective, note_op, repoint, thread
 from zyxc.tensor.requests import note_request
 from zyxc.tensor.trace import Trace
 
@@ -161,7 +161,10 @@ class FrozenTape:
                 raise _mismatch(slot, expected, value)
             nodes.append(node_of(value))
         nodes += map(node_of, (*trace.state, *trace.held))
-        copies = substitute(trace.results, dict(zip(trace.placeholders, nodes, strict=True)))
+        arguments = dict(zip(trace.placeholders, nodes, strict=True))
+        copies = substitute([*trace.collectives, *trace.results], arguments)
+        for _ in trace.collectives:
+            note_collective(copies.pop(0))
         results = [view_of(build.alias(node)) for node in copies]
         note_op(thread.open)
         for cell in reversed(trace.state):

@@ -35,7 +35,7 @@ _LEAST_SCALED = 2.0**-100
 
 def in_precision(trace: Trace, dtype: DType) -> Trace:
     """`trace` with every F32 product but attention's taking its operands as `dtype`."""
-    nodes = ancestors(trace.results)
+    nodes = ancestors([*trace.results, *trace.collectives])
     exact = _attention_products(nodes)
     products = {n for n in nodes if n.op is Op.CONTRACT and n.dtype is DType.F32 and n not in exact}
     seeds = set(filter(is_seed, nodes)) if dtype is DType.F16 else set()
@@ -60,6 +60,7 @@ def in_precision(trace: Trace, dtype: DType) -> Trace:
     lowered = replace(
         trace,
         results=[copies[node] for node in trace.results],
+        collectives=[copies[node] for node in trace.collectives],
         origins=[(copies[node], origin) for node, origin in trace.origins if node in copies],
     )
     if not seeds:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from zyxc.graph import build
@@ -50,6 +50,7 @@ class Read(NamedTuple):
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.open: list[Recording] = []
+        self.unsent: list[Node] = []  # collectives that are recorded and due, oldest first
 
 
 thread = _Thread()
@@ -65,6 +66,7 @@ class Recording:
         self.is_rolled_back = False
         self.lines = Lines()
         self.reads: list[Read] = []
+        self.collectives: list[Node] = []
         self.assumptions: dict[tuple[int, str], tuple[object, str, object]] = {}
         # For jit: the tensor behind each stand-in by its id, and every tensor that an op returned.
         self.originals: dict[int, Cell] = {}
@@ -110,10 +112,15 @@ class Recording:
         serial = cell._node.serial
         return serial > self.start and not self._covers(serial) and not self.values_of(cell)
 
-    def history(self, roots: Iterable[Node]) -> tuple[list[Node], list[Node]]:
-        """What `roots` take as plain values, and what they compute from those; oldest first."""
+    def history(
+        self, roots: Iterable[Node], given: Collection[Node] = ()
+    ) -> tuple[list[Node], list[Node]]:
+        """What `roots` take as plain values, and what they compute from those; oldest first.
+
+        The nodes `given` count as plain values too.
+        """
         # This is `ancestors` without a call for each node, since every step of a loop pays for it.
-        start, boundary = self.start, self._boundary
+        start, boundary = self.start, self._boundary.union(given) if given else self._boundary
         seen = set(roots)
         leaves, computed, waiting = [], [], list(seen)
         for node in waiting:
@@ -186,11 +193,14 @@ class Recording:
         }
 
     def roll_back(self) -> None:
-        """Undo the assigns. This tape still knows their values, and to others they never were."""
+        """Undo assigns and collectives. This tape still knows them; to others they never were."""
         if self.is_rolled_back:
             return
         self.is_rolled_back = True
         others = [recording for recording in _living() if recording.start < self.start]
+        if self.collectives:
+            for due in (thread.unsent, *(recording.collectives for recording in others)):
+                due[:] = [node for node in due if node not in self.collectives]
         for owner, before in self._assignments.values():
             if (cell := owner()) is not None:
                 self.remember(cell)
@@ -220,6 +230,13 @@ def note_op(recordings: list[Recording]) -> None:
     for recording in recordings:
         if recording.lines.is_noting:
             recording.lines.note_op()
+
+
+def note_collective(node: Node) -> Node:
+    thread.unsent.append(node)
+    for recording in thread.open:
+        recording.collectives.append(node)
+    return node
 
 
 def note_read(node: Node) -> None:

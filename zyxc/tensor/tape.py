@@ -54,6 +54,9 @@ class Tape:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if error and self._recording.is_open and self._recording.collectives:
+            self._recording.stop()
+            self._recording.roll_back()  # A step that broke off has nothing to tell other ranks.
         self._end()
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -65,7 +68,13 @@ class Tape:
         if self._recording.is_open:
             self._recording.stop()
             live = [tensor for each in self._differentiated if (tensor := each()) is not None]
-            eager.defer_together([*live, *self._recording.assigned().values()])
+            results = [*live, *self._recording.assigned().values()]
+            eager.defer_together(results)
+            try:
+                eager.exchange(results)
+            except BaseException:
+                self._recording.roll_back()
+                raise
 
     def add(self, tensor: Tensor) -> None:
         """Give the tape one more tensor: a default input of `freeze`, or state if assigned."""
@@ -110,6 +119,7 @@ class Tape:
         if was_open:
             self._differentiated += map(weakref.ref, (target, *found_gradients))
         eager.defer_together(found_gradients if was_open else [target, *found_gradients])
+        eager.exchange(found_gradients)
         return found_gradients
 
     def realize(self, outputs: Any = ()) -> list[Tensor]:
@@ -119,10 +129,13 @@ class Tape:
         was_open = recording.is_open
         recording.stop()
         if thread.open:  # An enclosing tape is recording all this, and will run it.
+            eager.exchange()
             return wanted
         cells = [cell for cell in (*wanted, *recording.assigned().values()) if cell._node.inputs]
-        nodes = [cell._node for cell in cells]
-        leaves, computed = recording.history(nodes)
+        buckets, thread.unsent = thread.unsent, []
+        nodes = [*(cell._node for cell in cells), *buckets]
+        sent = [node for node in recording.collectives if node.value is not None]
+        leaves, computed = recording.history(nodes, sent)
         try:
             options = Options.resolve(device=next((n.device for n in nodes if n.device), None))
             inputs = eager.arrays_of([_behind_aliases(leaf) for leaf in leaves])
@@ -133,7 +146,9 @@ class Tape:
             if was_open:
                 recording.roll_back()
             raise
-        for cell, node, result in zip(cells, nodes, results, strict=True):
+        for bucket, result in zip(buckets, results[len(cells) :], strict=True):
+            build.settle(bucket, result)
+        for cell, node, result in zip(cells, nodes, results, strict=False):
             repoint(cell, build.data(result, node.device))
         return wanted
 

@@ -34,6 +34,7 @@ class Trace:
     replaced: Sequence[int | None] = field(default=(), kw_only=True)
     # The last output is no caller's: it says that F16 overflowed, and so nothing was assigned.
     may_skip: bool = field(default=False, kw_only=True)
+    collectives: Sequence[Node] = field(default=(), kw_only=True)  # read by a result or not
 
     @property
     def input_count(self) -> int:
@@ -49,7 +50,14 @@ class Trace:
         updates = dict(zip(reversed(state), reversed(self.results), strict=False))
         steady = self.placeholders[first_held:]
         outputs = self.results[:first_update]
-        return Program.capture(self.placeholders, outputs, updates, steady, origins=self.origins)
+        return Program.capture(
+            self.placeholders,
+            outputs,
+            updates,
+            steady,
+            origins=self.origins,
+            collectives=self.collectives,
+        )
 
     def warn_of_local_state(self) -> None:
         for cell in self.restarted:
@@ -107,17 +115,25 @@ def close(
             )
         looked_at += [entered[source] for source in sources if source in entered]
 
+    if recording.is_open and any(node.value is not None for node in recording.collectives):
+        raise TapeError(
+            "freeze: a result of all_reduce was read or printed on the tape, which took an "
+            "exchange that a rank that did not read it knows nothing of. Make the value an "
+            "output and read it after the replay"
+        )
+
     assigned = [*local.values(), *state.values()]
     results = output_nodes + [_final(recording, cell) for cell in assigned]
-    held = [leaf for leaf in leaves_of(results) if leaf not in varying]
+    roots = [*results, *recording.collectives]
+    held = [leaf for leaf in leaves_of(roots) if leaf not in varying]
     leaves = [*input_nodes, *state, *held]
     placeholders = [build.placeholder(at, n.shape, n.dtype) for at, n in enumerate(leaves)]
     returned = set(map(id, (*outputs, *inputs)))
     stand_ins = dict(zip(leaves, placeholders, strict=True))
     recording.lines.note_freeze()
-    history = ancestors(results, stand_ins.__contains__)
+    history = ancestors(roots, stand_ins.__contains__)
     origins = dict(recording.lines.origins(node for node in history if node not in stand_ins))
-    copies = substitute([*results, *origins], stand_ins)
+    copies = substitute([*roots, *origins], stand_ins)
     return Trace(
         placeholders=placeholders,
         results=copies[: len(results)],
@@ -132,7 +148,8 @@ def close(
         ],
         looked_at=looked_at,
         device=next((node.device for node in results if node.device), None),
-        origins=list(zip(copies[len(results) :], origins.values(), strict=True)),
+        origins=list(zip(copies[len(roots) :], origins.values(), strict=True)),
+        collectives=copies[len(results) : len(roots)],
         replaced=[stand_ins[seen].attr if seen in input_nodes else None for seen in local],
     )
 

@@ -1,0 +1,323 @@
+"""What every rank of a job runs: python -m tests.distributed.scenarios FOLDER [NAME...]
+
+Each scenario asserts on its own rank. One job runs them all, since starting ranks is slow.
+"""
+
+import contextlib
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import zyxc
+from zyxc import DistributedError, DType, Tape, TapeError, Tensor, nn, optim
+from zyxc.distributed import all_reduce, broadcast, rank, size
+from zyxc.graph import build, collectives
+
+SCENARIOS = {}
+STEPS, SHARE = 50, 4
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def total():
+    """Of `rank() + 1` over the ranks."""
+    return size() * (size() + 1) // 2
+
+
+def own(*shape):
+    return Tensor(np.full(shape, rank() + 1, np.float32))
+
+
+def assert_same_on_all(tensors):
+    for low, high in zip(all_reduce(tensors, "min"), all_reduce(tensors, "max"), strict=True):
+        assert low.numpy().tobytes() == high.numpy().tobytes()
+
+
+def assert_in_step():
+    assert all_reduce([own(5)], "sum")[0].tolist() == [total()] * 5
+
+
+class Training:
+    """A model wide enough for two buckets, on this rank's share of each batch or on all of it."""
+
+    def __init__(self, is_shared):
+        zyxc.manual_seed(0)
+        self.model = nn.Sequential(nn.Linear(8, 256), nn.Tanh(), nn.Linear(256, 520))
+        self.optimizer = optim.SGD(learning_rate=0.1, momentum=0.9)
+        self.combine = all_reduce if is_shared else list
+        self.rows = slice(rank(), None, size()) if is_shared else slice(None)
+
+    def batch(self, step):
+        random, count = np.random.default_rng(step % 5), SHARE * size()
+        features, labels = random.standard_normal((count, 8), "f"), random.integers(520, size=count)
+        return [Tensor(features[self.rows]), Tensor(labels[self.rows])]
+
+    def record(self, tape, x, y):
+        loss = self.model(x).cross_entropy(y)
+        mean, *gradients = self.combine([loss, *tape.gradient(loss, self.model)])
+        self.optimizer.update(self.model, gradients)
+        return mean
+
+    def plain(self, batch):
+        with Tape(self.model) as tape:
+            return self.record(tape, *batch)
+
+    def realized(self, batch):
+        with Tape(self.model) as tape:
+            return tape.realize([self.record(tape, *batch)])[0]
+
+    def frozen(self, **options):
+        batch = self.batch(0)
+        with Tape(self.model) as tape:
+            return tape.freeze([self.record(tape, *batch)], inputs=batch, **options)
+
+    def state(self):
+        return [each.numpy() for each in self.model.parameters()]
+
+
+def assert_follows_one_process(make_step, steps):
+    alone, shared = Training(is_shared=False), Training(is_shared=True)
+    step = make_step(shared)
+    for at in range(steps):
+        expected, loss = alone.plain(alone.batch(at)).item(), step(shared.batch(at))
+        if rank() == 0:  # The others never read it.
+            assert loss.item() == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    for got, wanted in zip(shared.state(), alone.state(), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-5)
+    assert_same_on_all(shared.model)
+
+
+def replaying(training):
+    frozen = training.frozen()
+    return lambda batch: frozen.replay(batch)[0]
+
+
+@scenario
+def replays_follow_one_process(_):
+    assert_follows_one_process(replaying, STEPS)
+
+
+@scenario
+def every_other_way_to_take_a_step_does_too(_):
+    def mixed(training):
+        return training.plain if rank() else replaying(training)
+
+    assert_follows_one_process(lambda training: training.plain, 3)
+    assert_follows_one_process(lambda training: training.realized, 3)
+    assert_follows_one_process(lambda training: zyxc.jit(training.plain), 3)
+    training = Training(is_shared=True)
+    assert_same_on_all(mixed(training)(training.batch(0)))
+
+
+@scenario
+def every_dtype_and_op(_):
+    for dtype in DType:
+        parts = [np.array([at % 2, at + 1, 0]).astype(dtype.numpy) for at in range(size())]
+        if not dtype.is_float:
+            parts[-1][2] = dtype.bounds[1]
+        stacked = np.stack(parts).astype(np.float64 if dtype.is_float else dtype.numpy)
+        for op in ("sum", "max", "min", "mean")[: 4 if dtype.is_float else 3]:
+            (got,) = all_reduce([Tensor(parts[rank()])], op)
+            assert got.dtype is dtype
+            assert got.tolist() == getattr(stacked, op)(axis=0).astype(dtype.numpy).tolist()
+
+
+@scenario
+def edge_values_and_shapes(_):
+    for holder in range(size()):
+        for op in ("sum", "max", "min"):
+            assert np.isnan(all_reduce([Tensor(np.nan if rank() == holder else 1.0)], op)[0].item())
+    assert all_reduce([Tensor([60000.0], DType.F16)])[0].item() == 60000
+    assert all_reduce([]) == []
+    twice = own(2)
+    mixed = [own(0, 3), own(), twice, Tensor([rank() + 1]), twice, own(2, 3).T]
+    for run in (all_reduce, zyxc.jit(all_reduce)):
+        for given, got in zip(mixed, run(mixed, "sum"), strict=True):
+            assert got.shape == given.shape and (got.numpy() == total()).all()
+
+
+@scenario
+def gradients_of_every_op(_):
+    slopes = {"sum": total(), "mean": total() / size(), "max": total() * (rank() == size() - 1)}
+    for op, slope in slopes.items():
+        x = own(2)
+        with Tape(x) as tape:
+            (y,) = all_reduce([x], op)
+            (inside,) = tape.gradient((y * (rank() + 1)).sum(), [x])
+        (after,) = tape.gradient(y, [x])
+        assert inside.tolist() == [slope] * 2
+        if rank() == 0:
+            assert after.tolist() == [slope * size() / total()] * 2
+    x = Tensor([3.0])
+    with Tape(x) as tape:
+        (first,) = tape.gradient(all_reduce([x * x], "min")[0], [x])
+        step = tape.freeze([first, *tape.gradient(first, [x])])
+    assert [each.item() for each in step.replay([x])] == pytest.approx([6, 2])
+
+
+@scenario
+def reads_on_one_rank_send_nothing_twice(_):
+    for ending in ("realize", "block", "drop"):
+        x = own(2)
+        tape = Tape(x)
+        first, second, third = (all_reduce([x * factor], "sum")[0] for factor in (1, 2, 3))
+        if rank() == 0:
+            assert second.tolist() == [2 * total()] * 2
+        if ending == "realize":
+            tape.realize([first + second])
+        elif ending == "block":
+            tape.__exit__(None, None, None)
+        del tape
+        if rank() == size() - 1:
+            assert (first + third).tolist() == [4 * total()] * 2
+        assert_in_step()
+
+
+@scenario
+def equal_unused_constant_and_steady_calls_all_happen(_):
+    x, setting = own(2), own(2)
+    with Tape(x) as tape:
+        # On rank 0 the two calls are equal, and the last one's result is dropped.
+        results = [*all_reduce([x], "sum"), *all_reduce([x * 2 if rank() else x], "sum")]
+        results += all_reduce([Tensor.full((2,), rank() + 1.0)], "sum")
+        results += all_reduce([setting * 1.0], "sum")
+        (last,) = all_reduce([x], "max")
+        step = tape.freeze([*results, last] if rank() else results)
+    for extra in (0, 10):
+        if rank() == 1:
+            setting.assign(setting + extra)
+        got = [each.tolist()[0] for each in step.replay([x])]
+        assert got[:4] == [total(), 2 * total() - 1, total(), total() + extra]
+    with Tape(x) as outer:
+        results = [step.replay([x])[0] for _ in range(2)]
+        outer.realize(results)
+    assert results[1].tolist() == [total()] * 2
+    assert_in_step()
+
+
+@scenario
+def one_rank_plans_again_alone(_):
+    summed = zyxc.jit(lambda x: all_reduce([x.sum()], "sum")[0])
+    assert summed(own(2)).item() == 2 * total()
+    assert summed(own(3 if rank() == 1 else 2)).item() == 2 * total() + 2
+
+
+@scenario
+def values_that_only_a_replay_has_are_refused(_):
+    x = own(2)
+    with Tape(x) as tape:
+        (y,) = all_reduce([x])
+        tape.freeze([y], device="reference")
+    with pytest.raises(TapeError, match="make it an output"):
+        y.numpy()
+    with pytest.raises(TapeError, match="read or printed"), Tape(x) as tape:
+        repr(all_reduce([x]))
+        tape.freeze([])
+    with contextlib.suppress(KeyError), Tape(x):
+        x.assign(all_reduce([x])[0])
+        raise KeyError
+    assert x.tolist() == [rank() + 1] * 2
+    assert_in_step()
+
+
+@scenario
+def ranks_that_disagree_all_raise(_):
+    odd = rank() == 1
+    calls = {
+        r"F32\[2, 3\].*F32\[3, 2\]": lambda: all_reduce([own(3, 2) if odd else own(2, 3)]),
+        r"F32\[2\] \(list": lambda: all_reduce([own(2).to(DType.F16) if odd else own(2)]),
+        "'mean'.*'sum'": lambda: all_reduce([own(2)], "sum" if odd else "mean"),
+        r"F32\[2\]": lambda: all_reduce([own(0 if odd else 2)]),
+        "all_reduce.*broadcast": lambda: (broadcast if odd else all_reduce)([own(2)]),
+        r"F32\[2\].*F32\[9\]": lambda: zyxc.jit(all_reduce)([own(9 if odd else 2)]),
+    }
+    for words, call in calls.items():
+        with pytest.raises(DistributedError, match=words):
+            call()
+        assert_in_step()
+
+
+@scenario
+def a_bad_index_on_one_rank_changes_no_state_on_any(_):
+    def lookup(batch):
+        all_reduce([own(3)[batch[1] // 520]])
+
+    for make_step in (replaying, lambda t: t.realized, lambda t: t.plain, lambda _: lookup):
+        training = Training(is_shared=True)
+        step, before, (x, y) = make_step(training), training.state(), training.batch(0)
+        with pytest.raises(IndexError, match="out of range"):
+            step([x, y + Tensor(9000 * (rank() == 1))])
+        assert all(map(np.array_equal, training.state(), before))
+        step([x, y])
+        assert_same_on_all(training.model)
+
+
+@scenario
+def broadcast_covers_buffers_and_reaches_frozen_tapes(_):
+    zyxc.manual_seed(rank())
+    model, x = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)), Tensor.ones(2, 3)
+    model(Tensor.randn(4, 3))
+    with Tape(x) as tape:
+        step = tape.freeze([model.eval()(x)])
+    step.replay([x])
+    broadcast(model)
+    assert_same_on_all([model.state_dict(), step.replay([x])])
+    others = [own(2).to(DType.BF16), own(0), Tensor(rank())]
+    broadcast(others, root=1)
+    assert [each.tolist() for each in others] == [[2, 2], [], 1]
+
+
+@scenario
+def a_saved_tape_keeps_its_collectives(folder):
+    training = Training(is_shared=True)
+    step = training.frozen()
+    if rank() == 0:
+        step.save(folder / "step.zyxc")
+    all_reduce([])
+    loaded = zyxc.load(folder / "step.zyxc")
+    for at in range(2):
+        assert (
+            loaded.replay(training.batch(at))[0].item() == step.replay(training.batch(at))[0].item()
+        )
+
+
+def one_rank_searches_for_all(folder):
+    """With a cache for each rank, as on separate machines."""
+    os.environ["ZYXC_CACHE"] = str(folder / f"cache-{rank()}")
+    x = own(64, 64)
+    with Tape(x) as tape:
+        step = tape.freeze([all_reduce([x @ x])[0] + x], tune=1)
+    assert step.plan.measured and (step.plan.trials > 0) == (rank() == 0)
+    assert_same_on_all([Tensor([kernel.seconds for kernel in step.plan.kernels], DType.F64)])
+    assert step.replay([x])[0].numpy()[0, 0] == 64 * 2.5 + rank() + 1
+
+
+def buckets_arrive_while_a_rank_computes(folder):
+    """Rank 1 never waits until rank 0 has its result, so only its own thread can have sent it."""
+    values = np.ones(1 << 20, np.float32)
+    call = collectives.bucket([build.data(values)], "sum", 0).attr
+    exchange, result = collectives.Exchange(1), np.empty_like(values)
+    ticket = exchange.send(call, [values], result)
+    if rank() == 0:
+        exchange.wait(ticket)
+        (folder / "arrived").touch()
+    while not (folder / "arrived").exists():
+        time.sleep(0.01)
+    exchange.wait(ticket)
+    assert (result == size()).all()
+
+
+if __name__ == "__main__":
+    folder, *names = sys.argv[1:]
+    for name in names or SCENARIOS:
+        globals()[name](Path(folder))
+        all_reduce([])
+        if rank() == 0:
+            print(name, flush=True)

@@ -1,0 +1,154 @@
+"""The conversations that ranks have, over MPI.
+
+Each opens with a roll call, in which every rank says what it is about to do. Data moves only once
+they agree, so ranks that are out of step get an error, and never a hang or each other's numbers.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import hashlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from zyxc.errors import DistributedError
+from zyxc.ranks.intent import Intent, PeerFailed
+from zyxc.ranks.progress import Conversation, Pending, Progress
+
+_ACCOUNT_BYTES = 1024
+
+
+class _Kind(enum.IntEnum):
+    COLLECTIVE = enum.auto()
+    PLANNING = enum.auto()
+    FAILURE = enum.auto()
+    EXIT = enum.auto()
+
+
+class Peers:
+    def __init__(self) -> None:
+        if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
+            raise DistributedError(
+                "MPI was started without support for threads, which zyxc needs to send while it "
+                "computes; leave mpi4py.rc.thread_level at its default"
+            )
+        self._comm = MPI.COMM_WORLD.Dup()  # The user's own messages never mix with these.
+        self.rank, self.size = self._comm.Get_rank(), self._comm.Get_size()
+        self.library = MPI.get_vendor()[0]
+        self._process = os.getpid()
+        self._progress = Progress()
+
+    @property
+    def progress(self) -> Progress:
+        if os.getpid() != self._process:
+            raise DistributedError(
+                "a process that was forked from a rank is no rank itself; "
+                "call collectives in the process that mpiexec started"
+            )
+        return self._progress
+
+    def all_reduce(self, intent: Intent, values: NDArray[Any], op: str) -> Conversation[None]:
+        """Replace `values` by their sum, mean, max or min over the ranks."""
+        yield from self._agree(intent)
+        if values.dtype == bool:  # As everywhere, True + True is True.
+            values, op = values.view(np.uint8), "max" if op == "sum" else op
+        combine = MPI.SUM if op in ("sum", "mean") else _extreme(op, values.dtype)
+        yield Pending(self._comm.Iallreduce(MPI.IN_PLACE, values, combine).Test, is_transfer=True)
+        if op == "mean":
+            with np.errstate(all="ignore"):
+                values /= self.size
+
+    def broadcast(
+        self, intent: Intent, arrays: Sequence[NDArray[Any]], root: int
+    ) -> Conversation[None]:
+        """Overwrite `arrays` with those of the rank `root`."""
+        yield from self._agree(intent)
+        for array in arrays:
+            request = self._comm.Ibcast(array.reshape(-1).view(np.uint8), root)
+            yield Pending(request.Test, is_transfer=True)
+
+    def fail(self, notice: str) -> Conversation[None]:
+        """Take the place of this rank's next collective, which raises PeerFailed on the others."""
+        yield from self._roll_call(_Kind.FAILURE, "")
+        yield from self._accounts(notice)
+
+    def planning(self, key: str) -> Conversation[list[int]]:
+        """The ranks that want the plan `key` now. Those that are elsewhere carry on unaffected."""
+        answers = yield from self._roll_call(_Kind.PLANNING, key)
+        return [rank for rank, answer in enumerate(answers) if answer == answers[self.rank]]
+
+    def send(self, message: bytes, ranks: Sequence[int]) -> Conversation[None]:
+        for request in [self._comm.Isend(message, rank) for rank in ranks]:
+            yield Pending(request.Test, is_transfer=True)
+
+    def receive(self, rank: int) -> Conversation[bytes]:
+        status = MPI.Status()
+        yield Pending(lambda: self._comm.Iprobe(rank, status=status))
+        message = bytearray(status.Get_count())
+        yield Pending(self._comm.Irecv(message, rank).Test, is_transfer=True)
+        return bytes(message)
+
+    def leave(self) -> None:
+        """Wait for all ranks to leave, and until then refuse every collective that they try."""
+
+        def leaving() -> Conversation[None]:
+            while len(set((yield from self._roll_call(_Kind.EXIT, "")))) > 1:
+                yield from self._accounts("has exited")
+
+        if os.getpid() == self._process and not MPI.Is_finalized():
+            self._progress.result(leaving())
+
+    def abort(self) -> None:
+        if not MPI.Is_finalized():
+            MPI.COMM_WORLD.Abort(1)
+
+    def _agree(self, intent: Intent) -> Conversation[None]:
+        answers = yield from self._roll_call(_Kind.COLLECTIVE, intent.key)
+        if len(set(answers)) == 1:
+            return
+        accounts = yield from self._accounts(f"is at {intent.describe()}")
+        for rank, answer in enumerate(answers):
+            if answer[0] == _Kind.FAILURE:
+                raise PeerFailed(rank, accounts[rank])
+        other = next(rank for rank, answer in enumerate(answers) if answer != answers[0])
+        raise DistributedError(
+            f"the ranks disagree: rank 0 {accounts[0]}, and rank {other} {accounts[other]}. "
+            "Every rank must make the same collective calls in the same order, with the same "
+            "shapes and dtypes, and so must take the same number of steps"
+        )
+
+    def _roll_call(self, kind: _Kind, key: str) -> Conversation[list[bytes]]:
+        """What each rank is about to do, asked again until none but this one is planning."""
+        own = bytes([kind]) + hashlib.blake2b(key.encode(), digest_size=15).digest()
+        while True:
+            answers = yield from self._gathered(own)
+            if kind is _Kind.PLANNING or all(each[0] != _Kind.PLANNING for each in answers):
+                return answers
+
+    def _accounts(self, own: str) -> Conversation[list[str]]:
+        """Each rank's own words, after a roll call at which they did not all agree."""
+        text = own.encode(errors="replace")[:_ACCOUNT_BYTES].ljust(_ACCOUNT_BYTES)
+        return [each.decode(errors="ignore").rstrip() for each in (yield from self._gathered(text))]
+
+    def _gathered(self, own: bytes) -> Conversation[list[bytes]]:
+        whole = bytearray(len(own) * self.size)
+        yield Pending(self._comm.Iallgather(own, whole).Test)
+        return [bytes(whole[at : at + len(own)]) for at in range(0, len(whole), len(own))]
+
+
+@functools.cache
+def _extreme(op: str, dtype: np.dtype[Any]) -> MPI.Op:
+    """MPI's own maximum may drop a NaN, and differently on each rank."""
+    pick = np.maximum if op == "max" else np.minimum
+
+    def combine(earlier: Any, later: Any, _: MPI.Datatype) -> None:
+        result = np.frombuffer(later, dtype)
+        pick(np.frombuffer(earlier, dtype), result, out=result)
+
+    return MPI.Op.Create(combine, commute=False)
