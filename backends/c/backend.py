@@ -15,7 +15,7 @@ from zyxc.settings import Settings
 
 
 class CBackend:
-    name = "c"
+    name = device = "c"
 
     def __init__(self, settings: Settings) -> None:
         toolchain = find_toolchain(settings.cc)

@@ -189,3 +189,7 @@ case(
 case("scatter", lambda t, i, u: build.scatter(t, i, u, 1, None), (9, 13), (9, 35, I64), (9, 35))
 case("scan of rows", lambda x: build.scan(x, Op.ADD, 1), (19, 45))
 case("scan of columns", lambda x: build.scan(x, Op.MAX, 0), (19, 45, I32))
+case("scan of one long row", lambda x: build.scan(x, Op.ADD, 0), (3001,))
+case("even softmax", softmax, (12, 256))
+case("even column sums", lambda x: total(x, 0), (600, 24))
+case("even transposed matmul", einsum("km,nk->mn"), (96, 72), (40, 96))

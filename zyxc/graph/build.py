@@ -7,8 +7,11 @@ would change nothing returns its source.
 import math
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
+
 from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph.dtypes import Array, DType, Scalar, as_dtype, to_bits
+from zyxc.graph.memory import Contents
 from zyxc.graph.node import Node, Shape, constant, require_alike
 from zyxc.graph.ops import (
     Call,
@@ -27,7 +30,7 @@ from zyxc.graph.ops import (
 _BYTES_PER_PENDING_NODE = 1 << 18
 
 
-def data(array: Array, device: str | None = None) -> Node:
+def data(array: Contents, device: str | None = None) -> Node:
     """A leaf that takes over `array`: contiguous, in native byte order, and held by no one else."""
     node = Node(Op.DATA, (), array.shape, as_dtype(array.dtype))
     node.device = device
@@ -35,11 +38,11 @@ def data(array: Array, device: str | None = None) -> Node:
     return node
 
 
-def data_maker(shape: Shape, dtype: DType, device: str | None) -> Callable[[Array], Node]:
+def data_maker(shape: Shape, dtype: DType, device: str | None) -> Callable[[Contents], Node]:
     """`data` for arrays of one form, for where a microsecond counts."""
     op, pending = Op.DATA, 1 + math.prod(shape) * dtype.itemsize // _BYTES_PER_PENDING_NODE
 
-    def make(array: Array) -> Node:
+    def make(array: Contents) -> Node:
         node = Node(op, (), shape, dtype)
         node.value, node.device, node.pending = array, device, pending
         return node
@@ -52,7 +55,7 @@ def deferred_data(read: Callable[[], Array], shape: Shape, dtype: DType) -> Node
     return Node(Op.DATA, (), shape, dtype, read)
 
 
-def settle(node: Node, array: Array) -> None:
+def settle(node: Node, array: Contents) -> None:
     """Cache the value of `node`."""
     node.value = array
     if not node.inputs:
@@ -60,7 +63,12 @@ def settle(node: Node, array: Array) -> None:
 
 
 def contents(node: Node) -> Array:
-    """The array of a DATA node, or of any node that has cached its value."""
+    """`stored`, in the host's memory."""
+    return np.asarray(stored(node))
+
+
+def stored(node: Node) -> Contents:
+    """The array of a DATA node, or of any node that has cached its value, wherever it is."""
     if node.value is None:
         settle(node, node.attr())
     assert node.value is not None

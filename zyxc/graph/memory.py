@@ -1,10 +1,12 @@
-"""Host memory for values."""
+"""Memory for values: the host's, and what is known here of a device's."""
 
+import abc
 import collections
 import functools
 import math
 import sys
 from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
@@ -14,6 +16,23 @@ from zyxc.graph.node import Shape
 CACHE_LINE = 64
 _WORTH_ALIGNING = 2048
 _BLOCKS_KEPT = 3  # A loop holds a step's inputs and outputs, and often the step's before.
+
+
+class Resident(abc.ABC):
+    """An array in a device's memory. `np.asarray` fetches a copy of it."""
+
+    def __init__(self, shape: Shape, dtype: DType) -> None:
+        self.shape, self.dtype = shape, dtype.numpy
+        self.nbytes = math.prod(shape) * dtype.itemsize
+
+    @abc.abstractmethod
+    def read(self) -> Array: ...
+
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> Array:
+        return self.read()
+
+
+Contents: TypeAlias = Array | Resident
 
 
 def allocate(shape: Shape, dtype: DType) -> Array:

@@ -6,11 +6,14 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from zyxc.errors import DTypeError, ShapeError
-from zyxc.graph.dtypes import Array, DType, Scalar, to_bits
+from zyxc.graph.dtypes import DType, Scalar, to_bits
 from zyxc.graph.ops import BITWISE, COMPARISONS, FLOAT_ONLY, Op
+
+if TYPE_CHECKING:
+    from zyxc.graph.memory import Contents
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -36,7 +39,7 @@ class Node:
         self.shape = shape
         self.dtype = dtype
         self.attr = attr
-        self.value: Array | None = None
+        self.value: Contents | None = None
         # Inputs exist before their users, so sorting by serial is a topological order.
         self.serial: int = next_serial()
         device: str | None = None

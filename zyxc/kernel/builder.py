@@ -150,10 +150,12 @@ class Builder:
         """An integer scalar as an index, clamped into `range(extent)`."""
         wide = self.cast(value, DType.I64)
         wide = self.apply(Op.MAX, wide, self.constant(0, DType.I64))
-        wide = self.apply(Op.MIN, wide, self.constant(extent - 1, DType.I64))
+        return self._bound(self.apply(Op.MIN, wide, self.constant(extent - 1, DType.I64)), extent)
+
+    def _bound(self, value: Value, extent: int) -> Index:
         variable = Variable("at", extent)
-        self._depths[variable] = depth = self._depths[wide]
-        self._scopes[depth].statements.append(Bind(variable, wide))
+        self._depths[variable] = depth = self._depths[value]
+        self._scopes[depth].statements.append(Bind(variable, value))
         return variable.index
 
     def apply(self, op: Op | Intrinsic, *operands: Value, dtype: DType | None = None) -> Value:

@@ -10,7 +10,7 @@ from zyxc.kernel.computation import Computation, Element
 from zyxc.kernel.index import ceil_div, volume
 from zyxc.kernel.product import Product
 from zyxc.kernel.target import Target, step_cycles, traffic
-from zyxc.kernel.template import Built, Schedule, Template
+from zyxc.kernel.template import Built, CpuTemplate, Schedule
 from zyxc.kernel.tiling import (
     AHEAD,
     BY_BLOCK,
@@ -32,7 +32,7 @@ _PREFETCH_RUN_BYTES = 128
 _BYTES_PER_SHARED_CYCLE = 16
 
 
-class Contraction(Template):
+class Contraction(CpuTemplate):
     """A register tile of sums, fed from packed panels, with the kernel's other work around it.
 
     column: which axis the vectors lie along

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -55,6 +56,7 @@ class Intrinsic(enum.Enum):
     PACK = enum.auto()  # one operand per lane; lanes without one are zero
     LANE = enum.auto()  # the lane to take
     SHUFFLE = enum.auto()  # for each lane, its source among the lanes of both operands
+    EXCHANGE = enum.auto()  # a bit; the value in the thread of the subgroup that differs in it
     # Only for CPUs with dot products. A word is an I32 that holds several narrow elements.
     LOAD_WORDS = enum.auto()  # an Access to those elements
     DOT_BF16 = enum.auto()  # c plus the products of the elements of the words a and b
@@ -137,13 +139,23 @@ class Barrier(NamedTuple):
 Statement: TypeAlias = Define | Assign | Bind | Store | Prefetch | Loop | If | Barrier
 
 
+def walk(body: Iterable[Statement]) -> Iterator[Statement]:
+    """Every statement, each before those within it."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, Loop):
+            yield from walk(statement.body)
+        elif isinstance(statement, If):
+            yield from walk([*statement.then, *statement.otherwise])
+
+
 @dataclass
 class Function:
     """One launch: all of its threads finish before the next function starts."""
 
     body: list[Statement] = field(default_factory=list)
     locals: list[Buffer] = field(default_factory=list)
-    threads: int = 1
+    threads: int = 1  # on a GPU, those of one group
     is_steady: bool = False  # reads and writes only steady buffers
 
     def buffers(self) -> set[Buffer]:

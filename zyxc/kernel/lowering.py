@@ -43,15 +43,18 @@ class Piece:
         return hashlib.sha256(f"{self.program}\n{self.layouts}".encode()).hexdigest()
 
 
-def without_offsets(piece: Piece) -> tuple[Piece, list[int]]:
+def without_offsets(piece: Piece, multiple: int = 1) -> tuple[Piece, list[int]]:
     """The piece with its inputs sliced from zero, and the bytes to skip in each to make up for it.
 
-    So the steps of an unrolled loop, which read ever later slices, all share one kernel.
+    So the steps of an unrolled loop, which read ever later slices, all share one kernel. An
+    input stays as it is if its bytes are no `multiple` of what the device can skip.
     """
     steps, offsets = list(piece.program.instructions), [0] * piece.program.input_count
     for slot, (at, stride) in _only_slices(piece).items():
-        offsets[slot] = steps[at].attr.start * stride * steps[at].dtype.itemsize
-        steps[at] = steps[at]._replace(attr=steps[at].attr._replace(start=0))
+        skipped = steps[at].attr.start * stride * steps[at].dtype.itemsize
+        if skipped % multiple == 0:
+            offsets[slot] = skipped
+            steps[at] = steps[at]._replace(attr=steps[at].attr._replace(start=0))
     return replace(piece, program=replace(piece.program, instructions=tuple(steps))), offsets
 
 
@@ -100,7 +103,8 @@ class Lowered:
         )
 
 
-def lower(piece: Piece) -> Lowered:
+def lower(piece: Piece, running_sums: DType = DType.F64) -> Lowered:
+    """A running sum cannot be blocked, so floats are added up as `running_sums` at the least."""
     nodes = piece.program.nodes()
     inputs, outputs = nodes[: piece.program.input_count], [nodes[i] for i in piece.program.outputs]
     sizes = [node.size for node in inputs]
@@ -125,7 +129,9 @@ def lower(piece: Piece) -> Lowered:
             _Lowering(sources, root.inputs[1], targets[0][1]).scatter(root, *targets),
         ]
     elif root.op is Op.SCAN:
-        computations = [_Lowering(sources, root, targets[0][1]).scan(root, *targets)]
+        computations = [
+            _Lowering(sources, root, targets[0][1]).scan(root, targets[0], running_sums)
+        ]
     else:
         computations = [_Lowering(sources, root, targets[0][1]).outputs(outputs, targets)]
     return Lowered(tuple(arguments), tuple(map(simplify_axes, computations)))
@@ -158,10 +164,10 @@ class _Lowering:
             value = _apply(combine, node.dtype, target, value)
         return self._ordered(at[axis], Output(target, value))
 
-    def scan(self, node: Node, place: _Place) -> Computation:
+    def scan(self, node: Node, place: _Place, sums: DType) -> Computation:
         (combine, axis), at = node.attr, self._frame.root
-        # A running sum cannot be blocked, so it runs in double instead.
-        wide = DType.F64 if node.dtype.is_float and combine is Op.ADD else node.dtype.accumulator
+        wide = node.dtype.accumulator
+        wide = sums if wide is DType.F32 and combine is Op.ADD else wide
         operand = _cast(self._value(node.inputs[0], at), wide)
         running = Fold(wide, combine, (operand,), frozenset(at[axis].variables), is_running=True)
         return self._ordered(

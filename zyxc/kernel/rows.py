@@ -17,13 +17,13 @@ from zyxc.kernel.nest import WHOLE, Share, Span, nest, sweep
 from zyxc.kernel.passes import Pass, Row, passes_of, split_folds
 from zyxc.kernel.site import Site, Tile
 from zyxc.kernel.target import balance, step_cycles, stride_along, traffic
-from zyxc.kernel.template import Built, Schedule, Template
+from zyxc.kernel.template import Built, CpuTemplate, Schedule
 
 _PREFETCH_RUN = 32  # elements
 _SQUARE_OPERATIONS = 640  # the most that a transposed square may unroll to by default
 
 
-class Rows(Template):
+class Rows(CpuTemplate):
     """Parameters:
 
     vector: the axis, among the kept and then the reduced ones, that the lanes lie along

@@ -24,10 +24,8 @@ class Template(abc.ABC):
 
     name: ClassVar[str]
 
-    def __init__(self, computation: Computation, target: Target) -> None:
+    def __init__(self, computation: Computation) -> None:
         self.computation = computation
-        self.target = target
-        self.lanes = target.lanes(computation)
 
     @property
     @abc.abstractmethod
@@ -74,6 +72,13 @@ class Template(abc.ABC):
     @property
     def default(self) -> Schedule:
         return self.guesses[0]
+
+
+class CpuTemplate(Template):
+    def __init__(self, computation: Computation, target: Target) -> None:
+        super().__init__(computation)
+        self.target = target
+        self.lanes = target.lanes(computation)
 
     @property
     def _thread_counts(self) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from zyxc.custom.kernel.statements import Name, made_by, used_by, walk
+from zyxc.custom.kernel.statements import Name, made_by, used_by
 from zyxc.kernel.index import Variable, ravel, volume
 from zyxc.kernel.loops import (
     Access,
@@ -21,6 +21,7 @@ from zyxc.kernel.loops import (
     Statement,
     Store,
     Value,
+    walk,
 )
 
 

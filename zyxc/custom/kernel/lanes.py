@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from zyxc.custom.kernel.statements import made_by, walk
+from zyxc.custom.kernel.statements import made_by
 from zyxc.kernel.index import ZERO, Index, Variable, fixed
 from zyxc.kernel.loops import (
     Access,
@@ -21,6 +21,7 @@ from zyxc.kernel.loops import (
     Statement,
     Store,
     Value,
+    walk,
 )
 
 

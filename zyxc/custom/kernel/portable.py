@@ -10,10 +10,20 @@ from zyxc.backends.executable import Form, Routine
 from zyxc.backends.protocol import Backend
 from zyxc.custom.kernel.barriers import without_barriers
 from zyxc.custom.kernel.lanes import in_lanes
-from zyxc.custom.kernel.statements import walk
 from zyxc.graph.node import Shape
 from zyxc.kernel.listing import listing
-from zyxc.kernel.loops import Buffer, Function, If, Kind, Loop, LoopKernel, Space, Statement, Store
+from zyxc.kernel.loops import (
+    Buffer,
+    Function,
+    If,
+    Kind,
+    Loop,
+    LoopKernel,
+    Space,
+    Statement,
+    Store,
+    walk,
+)
 from zyxc.kernel.template import Schedule
 
 # Fewer statements than this are over before another thread has started.

@@ -1,22 +1,12 @@
 """What the statements of the loop IR contain, make and use."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TypeAlias
 
 from zyxc.kernel.index import Index, Variable
 from zyxc.kernel.loops import Access, Assign, Bind, Define, If, Loop, Statement, Store, Value
 
 Name: TypeAlias = Value | Variable
-
-
-def walk(body: Iterable[Statement]) -> Iterator[Statement]:
-    """Every statement, each before those within it."""
-    for statement in body:
-        yield statement
-        if isinstance(statement, Loop):
-            yield from walk(statement.body)
-        elif isinstance(statement, If):
-            yield from walk([*statement.then, *statement.otherwise])
 
 
 def made_by(statement: Statement) -> Name | None:
