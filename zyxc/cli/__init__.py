@@ -11,6 +11,7 @@ import typer
 from zyxc.cli import db
 from zyxc.cli.doctor import doctor
 from zyxc.cli.explain import explain
+from zyxc.cli.export import export
 from zyxc.cli.train import train
 from zyxc.cli.tune import tune
 from zyxc.errors import ZyxcError
@@ -24,6 +25,7 @@ app.command()(train)
 app.command()(doctor)
 app.command()(explain)
 app.command()(tune)
+app.command()(export)
 app.add_typer(db.app, name="db")
 
 

@@ -1,0 +1,122 @@
+"""`zyxc export`: a frozen step of a target, as C that runs without Python."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from zyxc import settings
+from zyxc.backends.c.toolchain import find_toolchain
+from zyxc.cli import display
+from zyxc.cli.targets import Arguments, Freeze, Limit, Target, freezes_of
+from zyxc.errors import ZyxcError
+from zyxc.export.folder import Destination
+from zyxc.export.planning import standalone
+from zyxc.export.writing import write
+from zyxc.graph.node import form
+from zyxc.plan import Options
+from zyxc.tensor.requests import Request, noting_requests
+from zyxc.tensor.trace import Trace
+
+
+def export(
+    target: Target,
+    folder: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Made if need be.")],
+    arguments: Arguments = None,
+    name: Annotated[str, Option(help="Starts the name of each file and function.")] = "model",
+    step: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Which frozen step to export.", show_default="the last"),
+    ] = None,
+    tune: Annotated[
+        float | None,
+        Option(
+            metavar="SECONDS",
+            help="Time to search for it.",
+            show_default="what the target asks for",
+        ),
+    ] = None,
+    disable: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A rule or pattern to leave out.")
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Replace the files of that name.")] = False,
+    limit: Limit = None,
+) -> None:
+    """Write a CPU plan as C source, a header and a weights file that build with cc alone."""
+    # The script may run for long, and may change the working folder.
+    destination = Destination(folder, name, replaces=force)
+    if any(path.exists() and path.samefile(target) for path in destination.present()):
+        raise ZyxcError(f"the export would overwrite the target, {target}; choose another --name")
+    find_toolchain(settings.current().cc)
+    if tune is not None:
+        tune = Options.resolve(tune=tune).tune
+
+    with noting_requests() as requests:
+        freezes = freezes_of(target, arguments or (), tune=None if tune is None else 0, limit=limit)
+    steps = _steps(requests, freezes)
+    if not steps:
+        raise ZyxcError(f"{target} only realizes tapes; export needs Tape.freeze or @zyxc.jit")
+    if (step := step or len(steps)) > len(steps):
+        raise ZyxcError(f"there is no step {step}: {target} froze {_listed(steps)}")
+    trace, freeze = steps[step - 1]
+
+    options = dataclasses.replace(
+        freeze.options,
+        tune=freeze.options.tune if tune is None else tune,
+        disable=freeze.options.disable.union(disable or ()),
+    )
+    console = display.open_console()
+    with freeze.rules.reinstated(), display.search_progress(console):
+        is_settled = tune is None and not disable
+        found = standalone(freeze.program, options, freeze.plan if is_settled else None)
+    model = write(destination, freeze.place, trace, found, options.settings)
+
+    console.print(f"Exported {display.printable(freeze.place)}: {_signature(trace)}", style="bold")
+    if len(steps) > 1:
+        console.print(f"That is step {step} of {_listed(steps)}; --step N chooses.")
+    for note in (*found.notes, *_notes_on(trace)):
+        console.print(note)
+    console.print(display.plan_summary(found.plan))
+    console.print(f"Needs {model.processor.description}")
+    files = ", ".join(path.name for path in destination.present())
+    console.print(f"Wrote {files} in {destination.folder}")
+    console.print("Build there with: cc *.c -lm -pthread")
+
+
+def _steps(requests: list[Request], freezes: list[Freeze]) -> list[tuple[Trace, Freeze]]:
+    """Each frozen tape with its plan. Tapes that differ only in their tensors share one."""
+
+    def key(options: Options) -> object:
+        return options.device, options.disable
+
+    planned = {(freeze.program, key(freeze.options)): freeze for freeze in freezes}
+    found = ((trace, planned.get((trace.program(), key(options)))) for trace, options in requests)
+    return [(trace, freeze) for trace, freeze in found if freeze]
+
+
+def _listed(steps: list[tuple[Trace, Freeze]]) -> str:
+    places = (f"{at}: {display.printable(freeze.place)}" for at, (_, freeze) in enumerate(steps, 1))
+    return f"{len(steps)} ({', '.join(places)})"
+
+
+def _signature(trace: Trace) -> str:
+    inputs, outputs = (
+        ", ".join(form(node.shape, node.dtype) for node in nodes)
+        for nodes in (trace.placeholders[: trace.input_count], trace.results[: trace.output_count])
+    )
+    state = f", with {len(trace.state)} tensors of state" if trace.state else ""
+    return f"({inputs}) -> ({outputs}){state}"
+
+
+def _notes_on(trace: Trace) -> Iterator[str]:
+    if trace.written:
+        yield (
+            "The step assigns inputs, or tensors that it made. "
+            "C gets their new values only if they are among its outputs."
+        )
+    if trace.may_skip:
+        yield "The last output is true when an overflow of F16 made the step skip its update."

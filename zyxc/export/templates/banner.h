@@ -1,0 +1,1 @@
+// Written by `zyxc export` from {{ origin | string }}.
