@@ -11,14 +11,20 @@ LEGEND = (
 )
 
 
+def markdown(rows, names):
+    """The first row has the headings. All but the first `names` columns are flush right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rule = ["-" * (width - 1) + "-:"[at >= names] for at, width in enumerate(widths)]
+    lines = []
+    for row in (rows[0], rule, *rows[1:]):
+        cells = (f"{cell:{'<>'[at >= names]}{widths[at]}}" for at, cell in enumerate(row))
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
 def table(outcomes, peak_flops):
     rows = [_HEADINGS, *(row for outcome in outcomes for row in _rows(outcome, peak_flops))]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * (width - 1) + "-:"[at > 1] for at, width in enumerate(widths)])
-    lines = []
-    for row in rows:
-        cells = (f"{cell:{'<>'[at > 1]}{widths[at]}}" for at, cell in enumerate(row))
-        lines.append(f"| {' | '.join(cells)} |")
+    lines = [markdown(rows, names=2)]
     for outcome in outcomes:
         lines += (
             f"FAILED {outcome.workload}, {name}: {why}" for name, why in outcome.failures.items()

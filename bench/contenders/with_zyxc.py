@@ -48,7 +48,8 @@ class ZyxcLayers(Layers):
     cross_entropy = staticmethod(Tensor.cross_entropy)
 
 
-def freeze(entry, problem, weights, batch):
+def freeze(entry, problem, weights, batch, combine=list):
+    """`combine` stands between the gradients and the optimizer."""
     layers = ZyxcLayers({name: Tensor(array) for name, array in weights.items()})
     parameters = list(layers.weights.values())
     optimizer = optim.Adam(learning_rate=LEARNING_RATE)
@@ -56,7 +57,7 @@ def freeze(entry, problem, weights, batch):
     with Tape(parameters) as tape:
         output = problem.output(layers, *inputs)
         if problem.trains:
-            optimizer.update(parameters, tape.gradient(output, parameters))
+            optimizer.update(parameters, combine(tape.gradient(output, parameters)))
         return tape.freeze([output], inputs=inputs, tune=entry.tune, disable=entry.disable)
 
 

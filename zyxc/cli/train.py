@@ -11,7 +11,7 @@ import numpy as np
 from typer import BadParameter, Option
 
 import zyxc
-from zyxc import FrozenTape, Tape, Tensor, nn, optim
+from zyxc import FrozenTape, Tape, Tensor, distributed, nn, optim
 from zyxc.backends.devices import canonical_device
 from zyxc.cli import datasets, display
 from zyxc.cli.dashboard import Dashboard
@@ -61,25 +61,40 @@ def train(
     ] = None,
     seed: Annotated[int, Option(min=0, max=2**63 - 1, help="Seeds weights and shuffling.")] = 0,
 ) -> None:
-    """Train a small image classifier, and show the plan that ran it."""
+    """Train a small image classifier, and show the plan that ran it.
+
+    Under mpiexec, the ranks divide each batch among them.
+    """
+    rank, ranks = distributed.rank(), distributed.size()
     console = display.open_console()
+    console.quiet = rank > 0
     device = canonical_device(device)
     dataset = datasets.digits() if data is None else datasets.from_idx(data)
     training, held_out = dataset.training, dataset.held_out
-    batch_size = min(batch_size, len(training))
+    share = min(batch_size, len(training)) // ranks
+    if not share:
+        raise ZyxcError(
+            f"each of the {ranks} ranks needs an image from every batch, but a batch has "
+            f"{min(batch_size, len(training))}; raise --batch-size or start fewer ranks"
+        )
+    batch_size = share * ranks
     zyxc.manual_seed(seed)
     classifier, widths = network(model, dataset, hidden)
+    distributed.broadcast(classifier)
     console.print(f"Data: {dataset.name}, {len(training):,} to train, {len(held_out):,} held out")
     console.print(f"Network: {widths}, Adam, batches of {batch_size}, on {device}")
+    if ranks > 1:
+        console.print(f"Ranks: {ranks}, each with {share} images of a batch")
 
-    is_live = tui and console.is_terminal and not console.is_dumb_terminal
+    is_live = tui and rank == 0 and console.is_terminal and not console.is_dumb_terminal
     optimizer = optim.Adam(learning_rate=learning_rate)
-    images, labels = Tensor(training.images[:batch_size]), Tensor(training.labels[:batch_size])
+    images, labels = Tensor(training.images[:share]), Tensor(training.labels[:share])
     started = time.perf_counter()
     with display.search_progress(console), Tape(classifier) as tape:
         scores = classifier(images)
         loss = scores.cross_entropy(labels)
-        optimizer.update(classifier, tape.gradient(loss, classifier))
+        loss, *gradients = distributed.all_reduce([loss, *tape.gradient(loss, classifier)])
+        optimizer.update(classifier, gradients)
         outputs = [loss, scores] if is_live else [loss]
         step = tape.freeze(outputs, inputs=[images, labels], device=device, tune=tune)
     planning = display.duration(time.perf_counter() - started)
@@ -93,7 +108,8 @@ def train(
         for epoch in range(1, epochs + 1):
             # Every replay has the same shape, so a different remainder sits out each epoch.
             order = shuffler.permutation(len(training))[len(training) % batch_size :]
-            mean, seconds = _run_epoch(step, training, order.reshape(steps, batch_size), board)
+            batches = order.reshape(steps, ranks, share)[:, rank]
+            mean, seconds = _run_epoch(step, training, batches, board)
             if not math.isfinite(mean):
                 raise ZyxcError(f"the loss became {mean} in epoch {epoch}; lower --learning-rate")
             step_seconds += seconds
@@ -131,6 +147,9 @@ def _run_epoch(
 
 
 def _accuracy(classifier: nn.Module, examples: Examples, device: str) -> float:
-    parts = np.split(examples.images, range(_JUDGED_AT_ONCE, len(examples), _JUDGED_AT_ONCE))
+    own = slice(distributed.rank(), None, distributed.size())
+    images, labels = examples.images[own], examples.labels[own]
+    parts = np.split(images, range(_JUDGED_AT_ONCE, len(images), _JUDGED_AT_ONCE))
     guesses = [classifier(Tensor(part, device=device)).argmax(dim=1).numpy() for part in parts]
-    return float(np.mean(np.concatenate(guesses) == examples.labels))
+    (right,) = distributed.all_reduce([Tensor(np.sum(np.concatenate(guesses) == labels))], "sum")
+    return int(right) / len(examples)
