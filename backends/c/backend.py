@@ -7,9 +7,9 @@ from zyxc.backends.c import cpu
 from zyxc.backends.c.binaries import Binaries
 from zyxc.backends.c.dialect import CPrinter
 from zyxc.backends.c.runner import CRunner
-from zyxc.backends.c.toolchain import find_toolchain
+from zyxc.backends.c.toolchain import Toolchain, find_toolchain
 from zyxc.backends.executable import Code, Executable, Routine, Workspace
-from zyxc.kernel.loops import LoopKernel, Space
+from zyxc.kernel.loops import Intrinsic, LoopKernel, Space
 from zyxc.kernel.target import Target
 from zyxc.settings import Settings
 
@@ -29,6 +29,7 @@ class CBackend:
             level1_bytes=cpu.cache_bytes(1),
             level2_bytes=cpu.cache_bytes(2),
             threads=settings.threads,
+            dots=_dots(toolchain, is_wide),
         )
         self.description = (
             f"{cpu.model()}, {8 * target.vector_bytes}-bit vectors, "
@@ -57,3 +58,14 @@ class CBackend:
 
     def load(self, executable: Executable) -> CRunner:
         return CRunner(executable, self._binaries)
+
+
+def _dots(toolchain: Toolchain, is_wide: bool) -> frozenset[Intrinsic]:
+    """Those for which narrow.h has an instruction."""
+    defines = toolchain.defines
+    present = {
+        Intrinsic.DOT_BF16: is_wide and defines("__AVX512BF16__"),
+        Intrinsic.DOT_U8_I8: defines("__AVX512VNNI__" if is_wide else "__AVXVNNI__"),
+        Intrinsic.DOT_I16: defines("__AVX2__"),
+    }
+    return frozenset(dot for dot, is_present in present.items() if is_present)

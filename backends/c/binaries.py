@@ -41,7 +41,7 @@ def native() -> tuple[Any, Any]:
 
 def prelude(lanes: int) -> str:
     """What comes first in any file of generated code."""
-    headers = ((_HERE / name).read_text() for name in ("vector.h", "functions.h"))
+    headers = ((_HERE / name).read_text() for name in ("vector.h", "functions.h", "narrow.h"))
     return "\n".join([f"#define ZX_LANES {lanes}", *headers, PRELUDE])
 
 

@@ -26,6 +26,7 @@ from zyxc.kernel.target import VECTOR_FUNCTIONS
 _INFIX = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.AND: "&", Op.OR: "|", Op.XOR: "^"}
 _COMPARISONS = {Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
 _ROUNDING = frozenset({Op.SQRT, Op.FLOOR, Op.CEIL, Op.ROUND, Op.TRUNC})
+_DOTS = frozenset({Intrinsic.DOT_BF16, Intrinsic.DOT_I16, Intrinsic.DOT_U8_I8})
 _LIBM_NAMES = {Op.ROUND: "rint", Op.REM: "fmod", Op.ABS: "fabs"}
 
 
@@ -114,6 +115,8 @@ class CPrinter(Printer):
     def expression(self, definition: Define) -> str:
         value, op, operands, attr = definition
         dtype, lanes, names = value.dtype, value.lanes, [self.name(x) for x in operands]
+        if isinstance(attr, Access) and op is Intrinsic.LOAD_WORDS:
+            return f"*(const {self._support.unaligned(dtype, lanes)} *)({self._address(attr)})"
         if isinstance(attr, Access):
             return self._load(attr, lanes)
         if isinstance(attr, Index):
@@ -128,6 +131,8 @@ class CPrinter(Printer):
             return f"{{{', '.join(names)}}}"
         if op is Intrinsic.FMA:
             return self._multiply_add(dtype, lanes, names)
+        if op in _DOTS:
+            return f"zx_{op.name.lower()}({', '.join(names)})"
         if isinstance(op, Intrinsic):
             return names[0]
         if op is Op.CAST:
@@ -150,6 +155,17 @@ class CPrinter(Printer):
         name = self._support.type(dtype, lanes)
         return f"({name}){text}" if lanes == 1 else f"__builtin_convertvector({text}, {name})"
 
+    def _resize(self, text: str, source: DType, dtype: DType, lanes: int) -> str:
+        """`_convert`, with whole vectors of narrow integers going through narrow.h."""
+        source, dtype = in_registers(source), in_registers(dtype)
+        if lanes != self._native_lanes or source.itemsize == dtype.itemsize:
+            return self._convert(text, dtype, lanes)
+        if source.itemsize < 4:
+            text = f"zx_from_{source.name.lower()}({text})"
+        if dtype.itemsize < 4:
+            text = f"zx_to_{dtype.unsigned.name.lower()}({self._convert(text, DType.I32, lanes)})"
+        return self._convert(text, dtype, lanes)
+
     def _reinterpret(self, text: str, source: DType, dtype: DType, lanes: int) -> str:
         old, new = self._support.type(source, lanes), self._support.type(dtype, lanes)
         if lanes > 1:
@@ -169,21 +185,29 @@ class CPrinter(Printer):
 
     def _cast(self, text: str, source: DType, dtype: DType, lanes: int) -> str:
         if source.is_half or dtype.is_half:
-            width = lanes if lanes > 1 else 4
-            name = f"from_{source.name}" if source.is_half else f"to_{dtype.name}"
-            given, got = (DType.U32, dtype) if source.is_half else (DType.F32, DType.U16)
-            text = self._convert(text, given, lanes)
-            if lanes == 1:
-                text = f"{self._support.splat(given, width)}({text})"
-            text = f"{self._support.half_conversion(name.lower(), width)}({text})"
-            return self._convert(text + "[0]" * (lanes == 1), got, lanes)
+            return self._cast_half(text, source, dtype, lanes)
         if dtype is DType.Bool:
             return self._mask(f"{text} != 0", source, lanes)
         if source is DType.Bool:
             text = f"({text} & 1)"
         elif source.is_float and dtype.is_integer and dtype not in (DType.I64, DType.U64):
-            text = self._convert(text, DType.I64, lanes)
-        return self._convert(text, dtype, lanes)
+            # Beyond I32, the low byte of an F32 is zero, and so is that of what x86 converts it to.
+            is_byte = self._has_avx and source is DType.F32 and dtype.itemsize == 1
+            source = DType.I32 if is_byte else DType.I64
+            text = self._convert(text, source, lanes)
+        return self._resize(text, source, dtype, lanes)
+
+    def _cast_half(self, text: str, source: DType, dtype: DType, lanes: int) -> str:
+        name = (f"from_{source.name}" if source.is_half else f"to_{dtype.name}").lower()
+        if DType.F16 in (source, dtype) and lanes == self._native_lanes:
+            return f"{self._support.whole_f16_conversion(name, lanes)}({text})"
+        width = lanes if lanes > 1 else 4
+        given, got = (DType.U32, DType.F32) if source.is_half else (DType.F32, DType.U32)
+        text = self._resize(text, source, given, lanes)
+        if lanes == 1:
+            text = f"{self._support.splat(given, width)}({text})"
+        text = f"{self._support.half_conversion(name, width)}({text})"
+        return self._resize(text + "[0]" * (lanes == 1), got, dtype, lanes)
 
     def _multiply_add(self, dtype: DType, lanes: int, names: list[str]) -> str:
         size, arguments = lanes * dtype.itemsize, ", ".join(names)

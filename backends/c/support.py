@@ -151,3 +151,14 @@ class Support:
         body = f"typedef {floats} F;\n  typedef {bits} U;\n  {_HALF_CONVERSIONS[name]}"
         source, result = (bits, floats) if name.startswith("from") else (floats, bits)
         return self._function(result, f"{name}_x{lanes}", f"{source} x", body)
+
+    def whole_f16_conversion(self, name: str, lanes: int) -> str:
+        """Between whole vectors of F32 and of F16, in one instruction where there is one."""
+        floats, halves = self.type(DType.F32, lanes), self.type(DType.F16, lanes)
+        portable = self.half_conversion(name, lanes)
+        if name.startswith("from"):
+            source, result, call = halves, floats, f"{portable}((zx_u32)zx_from_u16(x))"
+        else:
+            source, result, call = floats, halves, f"zx_to_u16((zx_i32){portable}(x))"
+        body = f"#ifdef ZX_HAS_F16\n  return zx_{name}(x);\n  #else\n  return {call};\n  #endif"
+        return self._function(result, f"whole_{name}", f"{source} x", body)

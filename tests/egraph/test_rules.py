@@ -185,6 +185,13 @@ CASES = {
         (operand(8, 10), operand(10, 3)),
         exact=False,
     ),
+    "widen-last": Case(
+        lambda x, w: matmul(
+            build.pad(build.cast(build.cast(x, DType.BF16), DType.F32), 0, 1, 2), w
+        ),
+        (F, operand(10, 3)),
+        [Op.CAST, Op.PAD, Op.CAST, Op.CONTRACT],
+    ),
     "winograd": Case(
         lambda x, w: build.contract(
             build.window(build.window(x, 1, 3), 2, 3), "chwij", w, "fcij", "fhw"

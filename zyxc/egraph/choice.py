@@ -4,12 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
+from zyxc.graph.narrow import WIDE
 from zyxc.graph.ops import TRANSCENDENTAL, VIEWS, Op
 from zyxc.graph.program import Instruction
 
 # Costs are whole numbers, so that ties are exact: a view costs 1, and one simple operation this.
 _OPERATION = 64
 _SLOW = {Op.DIV: 4, Op.REM: 4, Op.SQRT: 4} | dict.fromkeys(TRANSCENDENTAL, 12)
+_SAVED_BY_NARROW_OPERAND = 16
 _PASSES = 6
 _HORIZON = 64
 _HORIZON_PER_CHANGE = 4
@@ -43,18 +45,24 @@ class Choice:
     def _cost(self, number: int, form: Instruction) -> int:
         if not form.operands:
             return 0
-        if form.op in VIEWS or number in self._steady:
+        if form.op in VIEWS or number in self._steady or self._widens(form):
             return 1
         if form not in self._costs:
             self._costs[form] = self._arithmetic(form)
         return self._costs[form]
+
+    def _widens(self, form: Instruction) -> bool:
+        """Such a cast is part of a load."""
+        return form.op is Op.CAST and WIDE.get(self._forms[form.operands[0]][0].dtype) is form.dtype
 
     def _arithmetic(self, form: Instruction) -> int:
         shapes = [self._forms[operand][0].shape for operand in form.operands]
         if form.op is Op.CONTRACT:
             # Packing is what leaves a product without reuse no better than multiplying and summing.
             sizes = dict(zip(sum(form.attr, ()), sum(shapes, ()), strict=True))
-            return _OPERATION * (math.prod(sizes.values()) + sum(map(math.prod, shapes)))
+            work = math.prod(sizes.values()) + sum(map(math.prod, shapes))
+            narrow = sum(self._widens(self._forms[operand][0]) for operand in form.operands)
+            return (_OPERATION - narrow * _SAVED_BY_NARROW_OPERAND) * work
         touched = shapes[0] if form.op is Op.REDUCE else form.shape
         # Of two equally cheap operations, prefer the one with less to read.
         return _OPERATION * _SLOW.get(form.op, 1) * math.prod(touched) + len(shapes)

@@ -2,7 +2,9 @@
 
 from collections.abc import Hashable, Iterable, Iterator
 
+from zyxc.egraph.widening import widened_last
 from zyxc.graph import build
+from zyxc.graph.narrow import beneath
 from zyxc.graph.node import Node
 from zyxc.graph.ops import Op
 
@@ -28,7 +30,7 @@ def merged_products(nodes: Iterable[Node]) -> Iterator[tuple[Node, Node]]:
 
 def _is_stored(node: Node) -> bool:
     """Weights must be at hand by the first product, as an input always is."""
-    return (node.inputs[0] if node.op in (Op.PERMUTE, Op.CAST) else node).op is Op.INPUT
+    return beneath(node, (Op.PERMUTE, Op.CAST))[0].op is Op.INPUT
 
 
 def _merged(products: list[Node], side: int, axis: int) -> Iterator[tuple[Node, Node]]:
@@ -37,7 +39,7 @@ def _merged(products: list[Node], side: int, axis: int) -> Iterator[tuple[Node, 
     operands[side] = build.concat([product.inputs[side] for product in products], axis)
     along = first.attr[side][axis]
     shape = build.resized(first.shape, along, operands[side].shape[axis])
-    whole = Node(Op.CONTRACT, tuple(operands), shape, first.dtype, first.attr)
+    whole = Node(Op.CONTRACT, tuple(map(widened_last, operands)), shape, first.dtype, first.attr)
     start = 0
     for product in products:
         yield product, build.narrow(whole, along, start, product.shape[along])

@@ -5,6 +5,7 @@ import operator
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
+from zyxc.egraph.widening import widened_last
 from zyxc.graph import build
 from zyxc.graph.node import Node
 from zyxc.graph.ops import Op
@@ -63,6 +64,7 @@ def _merged(terms: list[Node]) -> list[Node]:
     if first.op is Op.REDUCE:
         return [build.reduce(stacks[0], Op.ADD, [0, *(axis + 1 for axis in first.attr.axes)])]
     left, right = (["term", *labels] for labels in first.attr)
+    stacks = list(map(widened_last, stacks))
     return [build.contract(stacks[0], left, stacks[1], right, range(len(first.shape)))]
 
 

@@ -68,11 +68,13 @@ class Span(NamedTuple):
             length = fixed(size) if is_even else length.clamped(1, size)
             yield Span(self.start + block * size, length, self.extent)
 
-    def strips(self, builder: Builder, name: str, step: int) -> Iterator[tuple[Index, int]]:
+    def strips(
+        self, builder: Builder, name: str, step: int, unroll: int = 1
+    ) -> Iterator[tuple[Index, int]]:
         """The offset and size of each strip of `step`, and of the shorter one that may remain."""
         whole = self.length // step
         if whole.high:
-            with builder.loop(name, whole) as strip:
+            with builder.loop(name, whole, unroll=unroll) as strip:
                 yield strip * step, step
         if rest := self.extent % step:
             for _ in builder.when(self.length % step - 1):

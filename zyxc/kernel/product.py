@@ -105,17 +105,21 @@ class Product:
     def _tile(
         self, depth: Depth, group: Span, down: Index, height: int, across: Index, width: int
     ) -> list[list[Value]]:
-        builder, tiling, fold = self._builder, self._tiling, self._tiling.roles.fold
+        builder, tiling = self._builder, self._tiling
+        fold, dot = tiling.roles.fold, tiling.roles.dot
         zero = builder.constant(0, fold.dtype, tiling.lanes)
         sums = [[builder.mutable(zero) for _ in range(0, width, zero.lanes)] for _ in range(height)]
         into_block = group.start + down - tiling.rows_at(depth.site).start
-        for step in depth.steps(depth.site, tiling.schedule["unroll"]):
-            rights = self._right.read(depth, step, across, width)
-            self._right.fetch_next_block(depth, step, into_block, across)
+        for word in depth.words(depth.site, tiling.schedule["unroll"]):
+            rights = self._right.read(depth, word, across, width)
+            self._right.fetch_next_block(depth, word[0], into_block, across)
             for row, totals in enumerate(sums):
-                left = self._left.read(depth, step, group, down, row)
+                left = self._left.read(depth, word, group, down, row)
                 for total, right in zip(totals, rights, strict=True):
-                    builder.assign(total, accumulated(builder, fold, total, [left, right]))
+                    if dot:
+                        builder.assign(total, dot.accumulated(builder, total, left, right))
+                    else:
+                        builder.assign(total, accumulated(builder, fold, total, [left, right]))
         return sums
 
     def _keep(self, sums: list[list[Value]], kept: Buffer, corner: Index, is_first: Index) -> None:

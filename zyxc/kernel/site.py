@@ -68,6 +68,10 @@ class Site:
     def vector(self, expression: Expression) -> Value:
         return self.builder.splat(self.value(expression), self.lanes)
 
+    def address(self, element: Element) -> Index:
+        """Where `element` lies in its buffer, at a scalar site."""
+        return self._each_lane(element.index)[0]
+
     def write(self, outputs: Iterable[Output]) -> None:
         """All values are computed before any is stored, since an output may replace an input."""
         builder = self.builder

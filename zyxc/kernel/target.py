@@ -1,7 +1,7 @@
 """What templates need to know about a CPU, and what its work is estimated to cost."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from zyxc.graph.dtypes import DType
 from zyxc.graph.ops import TRANSCENDENTAL, Op
@@ -17,6 +17,7 @@ from zyxc.kernel.computation import (
     walk,
 )
 from zyxc.kernel.index import Variable, ceil_div
+from zyxc.kernel.loops import Intrinsic
 
 # The F32 functions that have a vector form. The others go to libm one element at a time.
 VECTOR_FUNCTIONS = frozenset(
@@ -38,6 +39,8 @@ class Target:
     level1_bytes: int
     level2_bytes: int
     threads: int
+    # Left out of the text that names a device, since its compiler's features already decide them.
+    dots: frozenset[Intrinsic] = field(default=frozenset(), repr=False)
 
     def lanes(self, computation: Computation) -> int:
         dtypes = {expression.dtype for expression in computation.expressions if expression.axes}

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from zyxc.kernel.computation import Computation, Element, Expression, Fold, walk
+from zyxc.kernel.dots import WORD, Dot
 from zyxc.kernel.index import Variable, ceil_div, volume
 from zyxc.kernel.nest import Blocks, Span
 from zyxc.kernel.site import Site
@@ -41,6 +42,7 @@ class Roles:
     rows: list[Variable]
     column: Variable
     depth: list[Variable]
+    dot: Dot | None = None  # With one, `left` and `right` are the narrow operands.
 
     @classmethod
     def along(cls, computation: Computation, column: Variable) -> Roles | None:
@@ -55,6 +57,28 @@ class Roles:
         outer = [axis for axis in computation.kept if axis not in (*rows, column)]
         outer.sort(key=lambda axis: axis not in left.axes)
         return cls(fold, left, right, outer, rows, column, depth)
+
+    def using(self, dot: Dot) -> Roles:
+        return replace(self, left=dot.left, right=dot.right, dot=dot)
+
+    @property
+    def per_word(self) -> int:
+        """The steps along the innermost axis of depth that the tile takes at once."""
+        return WORD.itemsize // self.left.dtype.itemsize if self.dot else 1
+
+    @property
+    def depth_words(self) -> list[int]:
+        """The extents of the axes of depth, with the innermost counted in words."""
+        *outer, innermost = (axis.extent for axis in self.depth)
+        return [*outer, ceil_div(innermost, self.per_word)]
+
+    @property
+    def is_left_readable(self) -> bool:
+        """Whether the tile can take `left` from where it lies."""
+        left = self.left
+        return isinstance(left, Element) and (
+            not self.dot or stride_along(left, self.depth[-1]) == 1
+        )
 
     @functools.cached_property
     def is_right_steady(self) -> bool:
@@ -93,15 +117,16 @@ class Tiling:
         threads, divide, batch = schedule["threads"], schedule["divide"], volume(roles.outer)
 
         # `steps` divides the depth axis numbered `cut`; a block has the later ones whole.
-        depth, cut = roles.depth, 0
-        while cut + 1 < len(depth) and volume(depth[cut + 1 :]) > schedule["depth"]:
+        depth, words, cut = roles.depth, roles.depth_words, 0
+        while cut + 1 < len(depth) and math.prod(words[cut + 1 :]) > schedule["depth"]:
             cut += 1
-        count = ceil_div(depth[cut].extent, schedule["depth"] // volume(depth[cut + 1 :]))
+        count = ceil_div(words[cut], schedule["depth"] // math.prod(words[cut + 1 :]))
         parts = threads if divide == BY_DEPTH else 1
         count = ceil_div(count, parts) * parts if cut == 0 else count
         self.cut = cut
-        self.steps = Blocks.even(depth[cut].extent, count, lanes if cut + 1 == len(depth) else 1)
-        self.block_depth = self.steps.size * volume(depth[cut + 1 :])
+        multiple, per_word = (lanes, roles.per_word) if cut + 1 == len(depth) else (1, 1)
+        self.steps = Blocks.even(depth[cut].extent, count, multiple * per_word)
+        self.block_depth = self.steps.size // per_word * math.prod(words[cut + 1 :])  # in words
         self.depth_block = Variable("k", volume(depth[:cut]) * self.steps.number)
         # The threads that each take some of the blocks of depth.
         self.depth_parts = min(parts, self.depth_block.extent)

@@ -6,6 +6,7 @@ import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from zyxc.graph.narrow import is_widening
 from zyxc.graph.node import Node
 from zyxc.graph.ops import ELEMENTWISE, TRANSCENDENTAL, VIEWS, Op
 from zyxc.kernel.frame import Frame, Position, moved, through_view, variables_of
@@ -130,6 +131,8 @@ class _Growth:
         values, reads = self._values, self._reads[node]
         outside = values.first_use(node, self._outside)
         is_free = node in values.free and (not node.inputs or self._has_room(node))
+        # A product must see its operands narrow, and what is stored for it should be so too.
+        is_free |= is_widening(node) and any(each.op is Op.CONTRACT for each in self._readers[node])
         if not is_free and not (self._may_fuse(node) and self._takes_view(node, outside)):
             return (
                 self._may_fuse(node)

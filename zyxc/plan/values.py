@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from zyxc.egraph import Alternatives
 from zyxc.graph.collectives import is_collective
+from zyxc.graph.narrow import is_widening
 from zyxc.graph.node import Node, ancestors
 from zyxc.graph.ops import ELEMENTWISE, VIEWS, Op
 from zyxc.plan.layout import choose_layouts
@@ -73,7 +74,7 @@ class Values:
         reused = set()
         for side, operand in enumerate(product.inputs):
             if self._products[product.attr, side, operand] >= _WORTH_PACKING_ONCE:
-                while operand.op in VIEWS:
+                while operand.op in VIEWS or is_widening(operand):
                     operand = operand.inputs[0]
                 reused.add(operand)
         return reused

@@ -60,6 +60,8 @@ def inputs_for(program: Program, draw: Draw) -> list[Array]:
             values = random.integers(2, size=shape, dtype=np.uint8)
         elif slot in limits:
             values = random.integers(max(1, min(limits[slot], int(dtype.bounds[1]))), size=shape)
+        elif dtype.itemsize == 1:  # The whole range, where signs and saturation show.
+            values = random.integers(256, size=shape, dtype=np.uint8).view(dtype.numpy)
         elif math.prod(shape) == 1:  # a count of steps, more often than not
             values = np.full(shape, 3)
         else:

@@ -1,0 +1,180 @@
+"""Products of narrow operands give the interpreter's answer under any schedule, on any CPU."""
+
+import dataclasses
+import os
+import platform
+import random
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+from tests.kernel.pieces import einsum, random_schedule
+from tests.kernel.test_schedules import backend_with, on_x86
+from zyxc import DType, Tensor, jit
+from zyxc.backends.executable import Executable
+from zyxc.graph import build
+from zyxc.graph.narrow import WIDE
+from zyxc.graph.ops import Op
+from zyxc.graph.program import Program
+from zyxc.kernel.generator import Generator
+from zyxc.kernel.listing import verify
+from zyxc.kernel.loops import Intrinsic
+from zyxc.kernel.lowering import Piece
+from zyxc.tune.bench import Bench, Rejected, forms_of
+
+BF16, F16, I8, U8 = DType.BF16, DType.F16, DType.I8, DType.U8
+PAIRS = [(BF16, BF16), (U8, I8), (I8, I8), (I8, U8), (F16, F16), (U8, U8)]
+
+
+def windows(x):
+    padded = build.pad(build.pad(x, 2, 1, 1), 3, 1, 1)
+    return build.window(build.window(padded, 2, 3), 3, 3, 2)
+
+
+def rounded_here(x):
+    """Not zero for zero, so the end of a word that is not whole must be cleared."""
+    return build.cast(build.cast(x, WIDE[x.dtype]).apply(Op.MAX, 1), x.dtype)
+
+
+def as_it_is(x):
+    return x
+
+
+# The equation, the operands' shapes, and what is done to the left one.
+PRODUCTS = [
+    ("mk,nk->mn", (13, 256), (70, 256), as_it_is),
+    ("mk,kn->mn", (19, 301), (301, 37), as_it_is),
+    ("km,kn->mn", (71, 19), (71, 50), as_it_is),
+    ("mk,nk->mn", (5, 4099), (3, 4099), as_it_is),
+    ("bmjk,bnjk->bmn", (2, 9, 5, 6), (2, 21, 5, 6), lambda x: build.flip(x, 3)),
+    ("mk,nk->mn", (7, 45), (18, 45), rounded_here),
+    ("ncyxij,ocij->noyx", (2, 7, 5, 9), (19, 7, 3, 3), windows),
+    ("mk,k->m", (37, 131), (131,), as_it_is),
+]
+
+
+def piece_of(product, dtypes, chance):
+    equation, *shapes, prepare = product
+    left, right = inputs = list(map(build.placeholder, (0, 1), shapes, dtypes))
+    result = einsum(equation)(*(build.cast(x, WIDE[x.dtype]) for x in (prepare(left), right)))
+    program = Program.capture(inputs, [result], steady=[right] * (chance.random() < 0.4))
+    is_shuffled = chance.random() < 0.3
+    ranks = [len(node.shape) for node in (*inputs, result)]
+    layouts = [tuple(chance.sample(range(n), n) if is_shuffled else range(n)) for n in ranks]
+    return Piece(program, tuple(layouts))
+
+
+def compiled(backend, seed, each):
+    """Every product, for `each` pairs of dtypes, under a schedule drawn at random."""
+    chance, kernels = random.Random(seed), []
+    for at, product in enumerate(PRODUCTS):
+        for dtypes in (PAIRS * 3)[at * each % len(PAIRS) :][:each]:
+            piece = piece_of(product, dtypes, chance)
+            target = dataclasses.replace(backend.target, threads=chance.randint(1, 3))
+            generator = Generator(piece, target)
+            schedule = random_schedule(generator.template, chance)
+            if "dot" in schedule and chance.random() < 0.7:
+                schedule = generator.template.settled(schedule | {"dot": 1}) or schedule
+            kernel = generator.kernel(schedule)
+            verify(kernel)
+            executable = Executable.of_routine(backend.render(kernel), *forms_of(piece))
+            kernels.append(
+                (f"{product[:3]} {dtypes} {piece.layouts} {schedule}", piece, executable)
+            )
+    backend.compile(code for _, _, executable in kernels for code in executable.codes)
+    return kernels
+
+
+def faults(backend, seed, each):
+    found = []
+    for title, piece, executable in compiled(backend, seed, each):
+        bench, runner = Bench(piece, is_strict=True), backend.load(executable)
+        bench.bind(runner)
+        try:
+            bench.check(runner, limit=0)
+            bench.check_memory()
+        except Rejected as rejection:
+            found.append(f"{title}: {rejection.verdict.value}, {rejection.detail}")
+    return found
+
+
+def test_on_this_cpu():
+    assert faults(backend_with(), seed=0, each=4) == []
+
+
+@on_x86
+@pytest.mark.parametrize("flags", ["-mno-avx512f", "-mno-avx512f -mno-avxvnni", "-mno-avx"])
+def test_with_fewer_instructions(flags):
+    assert faults(backend_with(f"cc {flags}"), seed=flags, each=1) == []
+
+
+def test_every_dot_product_in_its_portable_form():
+    """So that the loops around them run on a CPU that has none."""
+    cc = "cc -mno-avx" if platform.machine() == "x86_64" else None
+    backend = backend_with(cc)
+    dots = frozenset({Intrinsic.DOT_BF16, Intrinsic.DOT_I16, Intrinsic.DOT_U8_I8})
+    backend.target = dataclasses.replace(backend.target, dots=dots)
+    assert faults(backend, seed=1, each=2) == []
+
+
+def instructions_in(cache, objdump="objdump"):
+    command = [objdump, "-d", *cache.rglob("*.so")]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("chip", "dtypes", "instruction"),
+    [
+        ("cooperlake", (BF16, BF16), "vdpbf16ps"),
+        ("cascadelake", (U8, I8), "vpdpbusd"),
+        ("alderlake", (I8, U8), "vpdpbusd"),
+        ("haswell", (U8, I8), "vpmaddwd"),
+        ("haswell", (F16, F16), "vcvtph2ps"),
+    ],
+)
+def test_a_chip_gets_its_instruction_by_default(empty_cache, chip, dtypes, instruction):
+    backend = backend_with(f"cc -march={chip}")
+    generator = Generator(piece_of(PRODUCTS[0], dtypes, random.Random(0)), backend.target)
+    backend.compile(backend.render(generator.kernel(generator.template.default)).codes)
+    assert instruction in instructions_in(empty_cache)
+
+
+@on_x86
+@pytest.mark.skipif(
+    not shutil.which("aarch64-linux-gnu-gcc") and not os.environ.get("CI"),
+    reason="needs aarch64-linux-gnu-gcc",
+)
+def test_code_compiles_for_aarch64(empty_cache, monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    compiled(backend_with("aarch64-linux-gnu-gcc"), seed=2, each=1)
+    assert "fcvtl" in instructions_in(empty_cache, "aarch64-linux-gnu-objdump")
+
+
+@pytest.mark.parametrize(("left", "right"), [(255, -128), (255, 127), (-128, -128)])
+def test_extreme_bytes_do_not_saturate(left, right):
+    a = Tensor(np.full((8, 512), left, np.uint8 if left > 0 else np.int8))
+    b = Tensor(np.full((512, 32), right, np.int8))
+    product = jit(device="c")(lambda a, b: a.to(DType.I32) @ b.to(DType.I32))(a, b)
+    assert (product.numpy() == 512 * left * right).all()
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16, I8, U8])
+def test_conversions_are_the_interpreters(dtype):
+    """Every F16 and BF16, the values halfway between, and some just beside those."""
+    halves = np.arange(2**16, dtype=np.uint16).view((dtype if dtype.is_half else F16).numpy)
+    bits = halves.astype(np.float32).view(np.uint32)
+    halfway = 0x8000 if dtype is BF16 else 0x1000
+    values = np.concatenate([bits + step for step in (0, halfway - 1, halfway, halfway + 1)])
+    values = values.view(np.float32)
+    if dtype.is_integer:
+        values = values[np.isfinite(values)]
+        values = np.concatenate([values, values[::7] * 2.0**20])
+    got, expected = (
+        jit(device=device)(lambda x: [y := x.to(dtype), y.float()])(values)
+        for device in ("c", "reference")
+    )
+    for own, wanted in zip(got, expected, strict=True):
+        np.testing.assert_array_equal(*(x.numpy().astype(np.float32) for x in (own, wanted)))
