@@ -4,24 +4,35 @@ import functools
 
 from zyxc import settings
 from zyxc.backends.c.backend import CBackend
+from zyxc.backends.gpu import platforms
+from zyxc.backends.gpu.backend import GpuBackend
+from zyxc.backends.gpu.memory import DeviceArray
 from zyxc.backends.protocol import Backend
 from zyxc.errors import BackendError
+from zyxc.graph.memory import Contents
 from zyxc.settings import Debug, Settings
 
-BACKENDS = ("c", "reference")
+ON_HOST = ("c", "reference")
+BACKENDS = ("c", *platforms.PLATFORMS, "reference")
 
 
 def canonical_device(device: str | None) -> str:
-    """The one spelling of `device`, or of the default device for None."""
-    given = device or settings.current().backend or "c"
+    """The one spelling of `device`, or of the default device for None, if this machine has it."""
+    given = device or settings.current().backend or next(iter(platforms.real_gpus()), "c")
     name, _, index = str(given).strip().lower().partition(":")
     name = "c" if name == "cpu" else name
-    if name not in BACKENDS or index not in ("", "0"):
-        origin = "device" if device else settings.origins()["backend"]
-        raise BackendError(
-            f"{origin} is {given!r}, which is no device; use {' or '.join(BACKENDS)}"
-        )
-    return name
+    if name in ON_HOST and index in ("", "0"):
+        return name
+    if name in platforms.PLATFORMS and (not index or (index.isdecimal() and len(index) < 4)):
+        adapters, obstacle, _ = platforms.survey(name)
+        if int(index or 0) < len(adapters):
+            return platforms.spelled(name, int(index or 0))
+        listed = ", ".join(f"{name}:{at} ({each.description})" for at, each in enumerate(adapters))
+        problem = f"which is not available: {obstacle or f'use one of {listed}'}"
+    else:
+        problem = f"which is no device; use {', '.join(BACKENDS[:-1])} or {BACKENDS[-1]}"
+    origin = "device" if device else settings.origins()["backend"]
+    raise BackendError(f"{origin} is {given!r}, {problem}")
 
 
 @functools.lru_cache(maxsize=8)
@@ -32,6 +43,14 @@ def backend_for(device: str, given: Settings) -> Backend | None:
     """
     if device == "reference":
         return None
-    backend = CBackend(given)
+    backend = CBackend(given) if device == "c" else GpuBackend(platforms.opened(device), given)
     given.trace(Debug.DEVICES, lambda: f"zyxc: device {device} is {backend.description}")
     return backend
+
+
+def is_in(contents: Contents, gpu: str) -> bool:
+    return isinstance(contents, DeviceArray) and contents.device.name == gpu
+
+
+def moved(contents: Contents, gpu: str) -> Contents:
+    return platforms.opened(gpu).copied(contents)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -13,11 +13,12 @@ from zyxc.graph.dtypes import DType
 from zyxc.graph.memory import CACHE_LINE
 from zyxc.graph.node import Shape
 from zyxc.graph.ops import Call, Failure
+from zyxc.kernel.loops import LoopKernel, Space
 
 
 @dataclass(frozen=True)
 class Code:
-    """One function, which each of `threads` threads calls once."""
+    """One function, which each of `threads` threads calls once, on a GPU in each group."""
 
     source: str
     threads: int
@@ -29,6 +30,9 @@ class Code:
     unused: tuple[int, ...] = ()  # the arguments that it neither reads nor writes
     symbol: str = "kernel"
     library: str | None = None  # a prebuilt binary, by the name that `Backend.adopt` gave it
+    # On a GPU, along up to three dimensions: the groups, and the threads of each.
+    groups: tuple[int, ...] = ()
+    group_shape: tuple[int, ...] = ()
 
     @functools.cached_property
     def digest(self) -> str:
@@ -46,6 +50,11 @@ class Routine(NamedTuple):
 
     codes: tuple[Code, ...]
     workspaces: tuple[Workspace, ...] = ()
+
+    @classmethod
+    def of(cls, kernel: LoopKernel, codes: Iterable[Code]) -> Routine:
+        workspaces = (each for each in kernel.arguments if each.space is Space.WORKSPACE)
+        return cls(tuple(codes), tuple(Workspace(w.nbytes, w.is_steady) for w in workspaces))
 
 
 class Form(NamedTuple):
@@ -65,9 +74,8 @@ class Place(NamedTuple):
     form: Form
 
 
-WAIT = Call(
-    "wait", ()
-)  # ends the collective whose bucket is the step's buffer; see `backends.host`
+# Ends the collective whose bucket is the step's buffer; see `backends.host`.
+WAIT = Call("wait", ())
 
 
 class Step(NamedTuple):
@@ -126,6 +134,14 @@ class Executable:
         codes = self.codes
         each = aligned(max((code.scratch_bytes for code in codes), default=0))
         return each, each * max((code.threads for code in codes), default=0)
+
+    def setups_by_slot(self) -> dict[int, list[int]]:
+        """The numbers of the setups that read each input."""
+        found: dict[int, list[int]] = {}
+        for number, setup in enumerate(self.setups):
+            for slot in setup.slots:
+                found.setdefault(slot, []).append(number)
+        return found
 
     def to_json(self) -> dict[str, Any]:
         numbers = {code: number for number, code in enumerate(self.codes)}

@@ -1,7 +1,10 @@
 """The reference backend: programs run on the NumPy interpreter, with nothing compiled."""
 
+import numpy as np
+
 from zyxc.graph.dtypes import Array
 from zyxc.graph.interpreter import interpret
+from zyxc.graph.memory import Contents
 from zyxc.graph.program import Program
 
 
@@ -10,8 +13,11 @@ class ReferenceRunner:
         self._program = program
         self._inputs: dict[int, Array] = {}
 
-    def bind(self, slot: int, array: Array) -> None:
-        self._inputs[slot] = array
+    def owned(self, contents: Contents) -> Array:
+        return np.asarray(contents).copy()
+
+    def bind(self, slot: int, contents: Contents) -> None:
+        self._inputs[slot] = np.asarray(contents)
 
     def run(self) -> list[Array]:
         program = self._program

@@ -3,9 +3,20 @@ import tempfile
 
 import pytest
 
+from tests import devices
+
+# Every test in these runs on every device. Elsewhere, emulated GPUs get one test in a few.
+_ON_EVERY_DEVICE = ("tests/test_cases.py", "tests/gpu/")
+_ONE_IN = 12
+
+
+def pytest_addoption(parser):
+    parser.addoption("--unsampled", action="store_true", help="run all tests on emulated GPUs too")
+
 
 def pytest_configure(config):
     """Keep the user's cache and settings out of the tests. Workers inherit the same folder."""
+    config.addinivalue_line("markers", "gpu: needs a real GPU, and runs only under `-m gpu`")
     if "PYTEST_XDIST_WORKER" in os.environ:
         return
     home = tempfile.TemporaryDirectory(prefix="zyxc-tests-")
@@ -13,12 +24,27 @@ def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith("ZYXC_")]:
         del os.environ[name]
     os.environ.update(ZYXC_CACHE=f"{home.name}/cache", XDG_CONFIG_HOME=home.name, ZYXC_TUNE="0")
+    os.environ["ZYXC_BACKEND"] = "c"  # also where there is a GPU
 
 
-@pytest.fixture(params=["reference", "c"])
+def pytest_collection_modifyitems(config, items):
+    def runs(item):
+        device = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        is_whole = item.nodeid.startswith(_ON_EVERY_DEVICE)
+        return is_whole or devices.is_sampled(config, device, item.nodeid, _ONE_IN)
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
+    items[:] = filter(runs, items)
+
+
+@pytest.fixture(params=["reference", "c", *devices.GPUS])
 def backend(request, monkeypatch):
-    monkeypatch.setenv("ZYXC_BACKEND", request.param)
-    return request.param
+    return devices.use(request.param, monkeypatch)
+
+
+@pytest.fixture(params=devices.GPUS)
+def gpu(request, monkeypatch):
+    return devices.use(request.param, monkeypatch)
 
 
 @pytest.fixture

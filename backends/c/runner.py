@@ -14,9 +14,10 @@ import numpy as np
 from zyxc.backends.c.binaries import Binaries, native
 from zyxc.backends.executable import Code, Executable, Place, Step
 from zyxc.backends.host import Host
+from zyxc.backends.protocol import Fenced
 from zyxc.graph.checks import fail
-from zyxc.graph.dtypes import Array, DType
-from zyxc.graph.memory import allocate, allocator
+from zyxc.graph.dtypes import Array, DType, as_dtype
+from zyxc.graph.memory import Contents, allocate, allocator, copied
 from zyxc.graph.ops import Call, Failure
 
 
@@ -70,10 +71,7 @@ class CRunner:
         *self._setups, self._main = (self._segments(start, stop) for start, stop in bounds)
         self._host = Host(executable)
         self._stale = set(range(len(self._setups)))
-        self._setups_of: dict[int, list[int]] = {}
-        for number, setup in enumerate(executable.setups):
-            for slot in setup.slots:
-                self._setups_of.setdefault(slot, []).append(number)
+        self._setups_of = executable.setups_by_slot()
 
         self._buffer_lists = [
             np.array(list(itertools.zip_longest(step.buffers, step.offsets, fillvalue=0)), np.int64)
@@ -98,8 +96,11 @@ class CRunner:
                 start = at + 1
         return [*segments, (start, stop, None)]
 
-    def bind(self, slot: int, array: Array) -> None:
-        self._point(slot, array)
+    def owned(self, contents: Contents) -> Array:
+        return copied(np.asarray(contents), as_dtype(contents.dtype))
+
+    def bind(self, slot: int, contents: Contents) -> None:
+        self._point(slot, np.asarray(contents))
         if slot in self._setups_of:
             self._stale.update(self._setups_of[slot])
 
@@ -122,6 +123,12 @@ class CRunner:
         else:
             self._host.run(functools.partial(self._walk, self._main))
         return outputs
+
+    def probe(self, arguments: Sequence[Fenced]) -> None:
+        count = len(arguments) - len(self._outputs)
+        for slot, argument in enumerate(arguments[:count]):
+            self.bind(slot, argument.inner)
+        self.time([argument.inner for argument in arguments[count:]], 1)
 
     def time(self, outputs: Sequence[Array], repeats: int) -> float:
         for (buffer, _), output in zip(self._outputs, outputs, strict=True):

@@ -20,7 +20,8 @@ from zyxc import settings
 from zyxc.autotune_db import Store, schema
 from zyxc.backends.c import cpu
 from zyxc.backends.c.toolchain import MissingCompiler, Toolchain, find_toolchain, installed
-from zyxc.backends.devices import BACKENDS, backend_for, canonical_device
+from zyxc.backends.devices import BACKENDS, ON_HOST, backend_for, canonical_device
+from zyxc.backends.gpu.platforms import spelled, survey
 from zyxc.errors import BackendError, SettingError, ZyxcError
 from zyxc.graph import build
 from zyxc.graph.dtypes import DType
@@ -99,6 +100,7 @@ class Checkup(TypedDict):
     cpu: Cpu
     compilers: list[Compiler]
     backends: list[Backend]
+    unavailable: dict[str, str]  # backends without a device, and why
     config_file: str
     config_file_exists: bool
     settings: dict[str, Setting]  # empty, like the compilers and backends, if one cannot be read
@@ -121,6 +123,7 @@ def examine() -> Checkup:
         ),
         compilers=[],
         backends=[],
+        unavailable={},
         config_file=str(settings.config_file()),
         config_file_exists=os.path.exists(settings.config_file()),
         settings={},
@@ -149,7 +152,10 @@ def examine() -> Checkup:
         checkup["cpu"]["features"] = features
     commands = [*filter(None, [given.cc]), *map(shlex.join, installed())]
     checkup["compilers"] = [_compiler(each, toolchain) for each in dict.fromkeys(commands)]
-    for name in BACKENDS:
+    for name, obstacle in _devices().items():
+        if obstacle:
+            checkup["unavailable"][name] = obstacle
+            continue
         backend = _backend(name, name == default, given)
         checkup["backends"].append(backend)
         if backend["problem"]:
@@ -158,6 +164,18 @@ def examine() -> Checkup:
             kind.append(f"the {name} backend does not work: {backend['problem']}{fix}")
     _examine_cache(given.cache, checkup)
     return checkup
+
+
+def _devices() -> dict[str, str]:
+    """Each device, and each backend that has none with the reason for that."""
+    found = {}
+    for name in BACKENDS:
+        if name in ON_HOST:
+            found[name] = ""
+        else:
+            adapters, obstacle, _ = survey(name)
+            found |= {spelled(name, at): obstacle for at in range(len(adapters) or 1)}
+    return found
 
 
 def _version() -> str:
@@ -220,7 +238,7 @@ def _run_small_kernel(options: Options) -> None:
     runner = plan_for(Program.capture([left, right], [product.apply(Op.TANH)]), options).runner()
     for slot, array in enumerate(values):
         runner.bind(slot, array)
-    error = np.abs(runner.run()[0] - np.tanh(values[0].astype(np.float64) @ values[1])).max()
+    error = np.abs(np.tanh(values[0].astype(np.float64) @ values[1]) - runner.run()[0]).max()
     if not error < 1e-5:
         raise BackendError(f"a small kernel gave values that are wrong by {error:.2g}")
 

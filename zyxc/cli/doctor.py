@@ -60,6 +60,7 @@ def _show(console: Console, checkup: Checkup) -> None:
         name = backend["name"] + " (default)" * backend["default"]
         backends.append((name, _verdict(backend["problem"], ran)))
         backends += [("", f"Fix: {backend['fix']}")] if backend["fix"] else []
+    backends += [(name, f"not available: {why}") for name, why in checkup["unavailable"].items()]
     section("Backends", backends)
 
     if settings := checkup["settings"]:

@@ -11,7 +11,7 @@ from zyxc.backends.devices import canonical_device
 from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph.dtypes import AnyDType, DType, as_dtype
 from zyxc.nn.state import Parameter, conformed, require_keys, require_mapping
-from zyxc.tensor.handle import as_state
+from zyxc.tensor.handle import as_state, assign, node_of
 from zyxc.tensor.recording import assume
 from zyxc.tensor.tensor import Tensor
 
@@ -208,7 +208,7 @@ class Module:
             if wanted and tensor.dtype.is_float and tensor.dtype is not wanted:
                 converted[id(tensor)] = Parameter(tensor, wanted, place)
             elif place:
-                tensor.assign(Tensor(tensor, device=place))
+                assign(tensor, node_of(Tensor(tensor, device=place)))
         for module in self.modules() if converted else ():
             _replaced(vars(module), converted)
             module._conversions += 1

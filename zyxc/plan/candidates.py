@@ -12,6 +12,7 @@ from zyxc.graph.collectives import is_collective
 from zyxc.graph.node import Node, form
 from zyxc.graph.ops import LEAVES, VIEWS, Op
 from zyxc.graph.program import Program
+from zyxc.kernel.gpu.target import GpuTarget
 from zyxc.kernel.lowering import Piece, without_offsets
 from zyxc.plan.fusion import Region, is_product, regions
 from zyxc.plan.values import Values
@@ -61,6 +62,9 @@ class Kernels:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._known: dict[Piece, Generated] = {}
+        target = backend.target
+        self.binds_allocations = isinstance(target, GpuTarget)
+        self.offset_bytes = target.offset_bytes if isinstance(target, GpuTarget) else 1
 
     def of(self, piece: Piece) -> Generated:
         if piece not in self._known:
@@ -132,7 +136,7 @@ def _fused(values: Values, kernels: Kernels, region: Region, is_greedy: bool) ->
     ]
     program = Program.capture([copies[value] for value in inputs], roots, steady=steady)
     layouts = tuple(values.layouts[value] for value in (*inputs, *region.outputs))
-    piece, offsets = without_offsets(Piece(program, layouts))
+    piece, offsets = without_offsets(Piece(program, layouts), kernels.offset_bytes)
     return Candidate(
         tuple(inputs),
         region.outputs,

@@ -16,7 +16,7 @@ from zyxc.backends.protocol import Backend, Runner
 from zyxc.backends.reference import ReferenceRunner
 from zyxc.egraph import rule_names, rules_digest
 from zyxc.errors import SettingError, ZyxcWarning
-from zyxc.graph.dtypes import Array
+from zyxc.graph.memory import Contents
 from zyxc.graph.node import form
 from zyxc.graph.ops import LEAVES, VIEWS
 from zyxc.graph.program import Program
@@ -147,7 +147,7 @@ class _Recent(threading.local):
 _recent = _Recent()
 
 
-def run_once(program: Program, inputs: Sequence[Array], options: Options) -> list[Array]:
+def run_once(program: Program, inputs: Sequence[Contents], options: Options) -> Sequence[Contents]:
     """The outputs of a program that has no state."""
     runners, key = _recent.runners, (program, options, rules_digest(), registry.in_force())
     if key not in runners:

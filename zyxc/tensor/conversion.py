@@ -13,7 +13,7 @@ from zyxc.graph import build
 from zyxc.graph.dtypes import AnyDType, DType, as_dtype
 from zyxc.graph.node import Node, Shape
 from zyxc.tensor.axes import axis_of, require_rank
-from zyxc.tensor.handle import Handle, node_of, wrap
+from zyxc.tensor.handle import Handle, node_of, on_device, wrap
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -22,8 +22,7 @@ if TYPE_CHECKING:
 def placed(node: Node, device: str | None) -> Tensor:
     """`wrap(node)`, on `device` if one is named."""
     if device is not None:
-        node = build.alias(node)
-        node.device = canonical_device(device)
+        node = on_device(build.alias(node), canonical_device(device))
     return wrap(node)
 
 

@@ -9,11 +9,14 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 from zyxc.errors import TapeError, ZyxcError
 from zyxc.graph import build
 from zyxc.graph.collectives import is_collective
 from zyxc.graph.dtypes import Array
 from zyxc.graph.interpreter import interpret
+from zyxc.graph.memory import Contents, Resident
 from zyxc.graph.node import Node, ancestors
 from zyxc.graph.ops import LEAVES, MARKERS, VIEWS, Op
 from zyxc.graph.program import Inline, Program
@@ -157,10 +160,15 @@ def _has_work(node: Node) -> bool:
 
 
 def arrays_of(nodes: Sequence[Node]) -> list[Array]:
-    """The arrays of `nodes`, which no replay overwrites for as long as the nodes are held."""
+    """`stored_values`, in the host's memory."""
+    return list(map(np.asarray, stored_values(nodes)))
+
+
+def stored_values(nodes: Sequence[Node]) -> list[Contents]:
+    """The values of `nodes`, which no replay overwrites for as long as the nodes are held."""
     _compute(nodes)
     with state_lock:
-        return list(map(build.contents, nodes))
+        return list(map(build.stored, nodes))
 
 
 def _compute(nodes: Iterable[Node], is_optional: bool = False) -> None:
@@ -176,9 +184,11 @@ def _compute(nodes: Iterable[Node], is_optional: bool = False) -> None:
         history = ancestors(wanted, is_known)
     known = [node for node in history if is_known(node)]
     program = Program.capture(known, wanted)
-    inputs = arrays_of(known)
-    if sum(map(_operations, history)) < _WORTH_COMPILING:
-        results = interpret(program, inputs)
+    inputs = stored_values(known)
+    results: Sequence[Contents]
+    fetched = sum(each.nbytes for each in inputs if isinstance(each, Resident))
+    if sum(map(_operations, history)) + fetched < _WORTH_COMPILING:
+        results = interpret(program, list(map(np.asarray, inputs)))
     else:
         device = next((node.device for node in wanted if node.device), None)
         options = dataclasses.replace(Options.resolve(device=device, tune=0), is_eager=True)

@@ -113,7 +113,7 @@ class FrozenTape:
                 if node.shape != expected.shape or node.dtype is not expected.dtype:
                     raise _mismatch(slot, expected, value)
                 if (array := node.value) is None:
-                    array = build.contents(node := value.realize()._node)
+                    array = build.stored(node := value.realize()._node)
                 runner.bind(slot, array)
                 nodes.append(node)  # Holding it stops this run from overwriting its own input.
             with eager.state_lock:
@@ -137,7 +137,7 @@ class FrozenTape:
         for at, node in enumerate(map(_current_node, held)):
             if node is not self._held[at]:
                 slot = len(self._inputs) + len(self._state) + at
-                self._runner.bind(slot, build.contents(node))
+                self._runner.bind(slot, build.stored(node))
                 self._held[at] = node
 
     def _take_over_state(self) -> None:
@@ -146,7 +146,7 @@ class FrozenTape:
         eager.realize(state)
         for at, (cell, holders) in enumerate(zip(state, _holders(self._state), strict=True)):
             if cell._node is not self._state[at] or holders > _UNSHARED:
-                array = copied(build.contents(cell._node), cell._node.dtype)
+                array = self._runner.owned(build.stored(cell._node))
                 self._runner.bind(len(self._inputs) + at, array)
                 repoint(cell, build.data(array, cell._node.device))
                 self._state[at] = cell._node

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from zyxc.backends.devices import canonical_device
+from zyxc.backends.devices import ON_HOST, canonical_device, is_in, moved
 from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph import build, gradients
 from zyxc.graph.dtypes import AnyDType, Array, DType, as_dtype
-from zyxc.graph.memory import copied
+from zyxc.graph.memory import Contents, copied
 from zyxc.graph.node import Node, Shape, form, next_serial
 from zyxc.graph.ops import Op
 from zyxc.tensor import eager
@@ -43,7 +43,7 @@ class Handle(Cell):
         else:
             node = build.data(_to_array(data, wanted))
         if device is not None:
-            node.device = canonical_device(device)
+            node = on_device(node, canonical_device(device))
         self._node = node
         self._born = node.serial
         if node.inputs:
@@ -127,8 +127,7 @@ class Handle(Cell):
         if self._node.op is not _DATA:
             eager.realize([self])
         with eager.state_lock:
-            array = self._node.value
-            return extract(build.contents(self._node) if array is None else array)
+            return extract(build.contents(self._node))
 
     def __bool__(self) -> bool:
         if self._node.size != 1:
@@ -174,6 +173,19 @@ class Handle(Cell):
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
+
+
+def on_device(node: Node, device: str) -> Node:
+    """The new `node`, on `device`. Off a tape, a value that is at hand goes there at once."""
+    source = node.inputs[0] if node.op is _ALIAS else node
+    is_at_hand = source.op is _DATA and (source is node or not thread.open)
+    if is_at_hand and device not in ON_HOST:
+        with eager.state_lock:
+            value = build.stored(source)
+            if not is_in(value, device):
+                return build.data(moved(value, device), device)
+    node.device = device
+    return node
 
 
 def node_of(tensor: Cell) -> Node:
@@ -240,7 +252,7 @@ def _note_result(tensor: Cell) -> None:
         returned.append(weakref.ref(tensor))
 
 
-def from_array(array: Array, device: str | None = None) -> Tensor:
+def from_array(array: Contents, device: str | None = None) -> Tensor:
     """A tensor that takes over `array`, under the terms of `build.data`."""
     return view_of(build.data(array, device))
 
@@ -255,7 +267,8 @@ def value_of(tensor: Cell) -> Array:
 
 def peek(tensor: Cell) -> Array | None:
     """The value if it is at hand, so that bad data can be refused early. Do not keep it."""
-    return tensor._node.value
+    value = tensor._node.value
+    return value if isinstance(value, np.ndarray) else None
 
 
 def as_state(tensor: Tensor) -> Tensor:

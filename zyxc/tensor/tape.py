@@ -138,7 +138,7 @@ class Tape:
         leaves, computed = recording.history(nodes, sent)
         try:
             options = Options.resolve(device=next((n.device for n in nodes if n.device), None))
-            inputs = eager.arrays_of([_behind_aliases(leaf) for leaf in leaves])
+            inputs = eager.stored_values([_behind_aliases(leaf) for leaf in leaves])
             origins = recording.lines.origins(computed)
             program = Program.capture(leaves, nodes, between=computed, origins=origins)
             results = run_once(program, inputs, options)

@@ -10,7 +10,7 @@ import numpy as np
 
 from zyxc.autotune_db.records import Verdict
 from zyxc.backends.executable import Form
-from zyxc.backends.protocol import DeviceRunner
+from zyxc.backends.protocol import DeviceRunner, Fenced
 from zyxc.graph.dtypes import Array, DType
 from zyxc.graph.memory import allocate
 from zyxc.kernel.frame import Layout
@@ -39,7 +39,7 @@ def time_limit(seconds: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-class _Fenced:
+class _Guarded:
     """A buffer between two guard zones."""
 
     def __init__(self, form: Form, layout: Layout, guard: Array) -> None:
@@ -49,6 +49,7 @@ class _Fenced:
         self._guard = before[:] = after[:] = guard
         self._unsigned = np.dtype(f"u{form.dtype.itemsize}")
         self.stored = self.bytes.view(form.dtype.numpy).reshape([form.shape[at] for at in layout])
+        self.fenced = Fenced(whole, self.stored, _GUARD_BYTES)
         self.values = self.stored.transpose([layout.index(axis) for axis in range(len(layout))])
 
     @property
@@ -75,8 +76,8 @@ class Bench:
         poison = np.full(_GUARD_BYTES, _NAN_BYTE, np.uint8)
         noise = np.random.default_rng(0).integers(1, _NAN_BYTE, _GUARD_BYTES, np.uint8)
         layouts = iter(piece.layouts)
-        self._inputs = [_Fenced(form, next(layouts), poison) for form in inputs]
-        self._outputs = [_Fenced(form, next(layouts), noise) for form in outputs]
+        self._inputs = [_Guarded(form, next(layouts), poison) for form in inputs]
+        self._outputs = [_Guarded(form, next(layouts), noise) for form in outputs]
         self.outputs = [output.stored for output in self._outputs]
         self.interpreter_seconds = self._examples[0].seconds
         # The buffers and each example, whose radii may take eight bytes an element.
@@ -124,9 +125,8 @@ class Bench:
         for poison in (_NAN_BYTE, _OTHER_BYTE):
             for output in self._outputs:
                 output.bytes[:] = poison
-            self.bind(runner)
             with time_limit(limit):
-                runner.time(self.outputs, 1)
+                runner.probe([buffer.fenced for buffer in (*self._inputs, *self._outputs)])
             self.check_memory()
             untouched = [
                 np.asarray(before & output.holds(poison))

@@ -110,7 +110,7 @@ class Trials:
 
     def _setting(self, hang_seconds: float) -> Setting:
         settings = dataclasses.replace(self._settings, debug=Debug(0))
-        return Setting(self._backend.name, settings, writable_root(settings.cache), hang_seconds)
+        return Setting(self._backend.device, settings, writable_root(settings.cache), hang_seconds)
 
     def _compiled(
         self, batch: Sequence[tuple[Proposal, Executable]]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import threading
 
 from zyxc import settings
+from zyxc.backends.c.backend import CBackend
 from zyxc.backends.devices import backend_for
 from zyxc.backends.executable import Executable
-from zyxc.backends.protocol import Backend
 from zyxc.custom.kernel.portable import OnBackend, Portable
 from zyxc.errors import DTypeError, ShapeError, TapeError
 from zyxc.graph.memory import copied
@@ -18,9 +18,9 @@ from zyxc.tensor.recording import thread
 from zyxc.tensor.tensor import Tensor
 
 
-def host() -> Backend:
+def host() -> CBackend:
     backend = backend_for("c", settings.current())
-    assert backend is not None
+    assert isinstance(backend, CBackend)
     return backend
 
 

@@ -65,12 +65,12 @@ class GpuContraction(GpuTemplate):
         return volume(batch), self._height, self._width, self._depth, *traits
 
     def _settle(self, schedule: Schedule) -> Schedule | None:
-        for threads, each, extent in (
+        for side, each, extent in (
             ("down", "rows", self._height),
             ("across", "columns", self._width),
         ):
-            schedule[threads] = min(schedule[threads], covering(extent))
-            schedule[each] = min(schedule[each], covering(extent) // schedule[threads])
+            schedule[side] = min(schedule[side], covering(extent))
+            schedule[each] = min(schedule[each], covering(extent) // schedule[side])
         schedule["depth"] = min(schedule["depth"], max(4, covering(self._depth)))
         fewest = min(MOST_PARTS, covering(ceil_div(self._depth, _LONGEST_SUM)))
         most = covering(ceil_div(self._depth, schedule["depth"]))

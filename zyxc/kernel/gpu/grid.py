@@ -37,7 +37,7 @@ class Thread(NamedTuple):
     builder: GpuBuilder
     group: Index
     number: Index  # within the group
-    count: int  # of threads in the group
+    group_size: int
 
 
 @contextmanager

@@ -119,8 +119,8 @@ class Panel:
     def _shares(self, thread: Thread) -> Iterator[tuple[Index, Index]]:
         """This thread's places in the panel. Its neighbours' are next to them in memory."""
         count = self.extent * self.steps // self.lanes
-        for trip in _trips(thread, ceil_div(count, thread.count)):
-            item = trip * thread.count + thread.number
+        for trip in _trips(thread, ceil_div(count, thread.group_size)):
+            item = trip * thread.group_size + thread.number
             for _ in thread.builder.when(count - 1 - item):
                 element = item * self.lanes
                 if self.operand.lies_along_depth:

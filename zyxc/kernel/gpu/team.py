@@ -21,7 +21,7 @@ class Team:
     """A group holds `count` teams of `size` members, which are neighbours unless `interleaved`."""
 
     def __init__(self, thread: Thread, size: int, interleaved: bool) -> None:
-        self.size, self.count = size, thread.count // size
+        self.size, self.count = size, thread.group_size // size
         self._builder, self._interleaved = thread.builder, interleaved
         if interleaved:
             self.member, self.number = thread.number // self.count, thread.number % self.count

@@ -1,0 +1,1 @@
+"""What the GPU backends share. Each adds a dialect and a `Driver`."""

@@ -1,0 +1,182 @@
+"""The scalar C that OpenCL and CUDA have in common."""
+
+import abc
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+from zyxc.backends.gpu.printer import HALT, GpuPrinter
+from zyxc.graph.dtypes import DType, from_bits
+from zyxc.graph.ops import Op
+from zyxc.kernel.index import Index
+from zyxc.kernel.loops import Access, Buffer, Define, Function, Intrinsic, Kind, Loop, Space, Value
+
+_ARITHMETIC = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/"}
+_BITWISE = {Op.AND: "&", Op.OR: "|", Op.XOR: "^"}
+_COMPARISONS = {Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
+_LIBRARY_NAMES = {Op.ROUND: "rint", Op.REM: "fmod", Op.ABS: "fabs"}
+
+
+def held_as(dtype: DType) -> str:
+    """The type in a register. F16 and BF16 are their bits."""
+    return "u16" if dtype.is_half else dtype.name.lower()
+
+
+def stored_as(dtype: DType) -> str:
+    return "u8" if dtype is DType.Bool else held_as(dtype)
+
+
+class ScalarC(GpuPrinter):
+    inline: ClassVar[str]  # what goes before a small function
+    shared: ClassVar[str]  # what goes before an array in the group's memory
+    prelude: ClassVar[str]  # defines `i8` to `u64`, `f32` and `f64`
+
+    @abc.abstractmethod
+    def signature(self, arguments: Sequence[Buffer], threads: int) -> str: ...
+
+    @abc.abstractmethod
+    def reinterpret(self, text: str, source: DType, dtype: DType) -> str:
+        """The same bits as another type of the same size."""
+
+    @abc.abstractmethod
+    def from_f16(self, text: str) -> str: ...
+
+    @abc.abstractmethod
+    def to_f16(self, text: str) -> str: ...
+
+    @abc.abstractmethod
+    def vector_expression(self, definition: Define) -> str:
+        """A load, a pack or a lane of a vector that the dialect moves whole."""
+
+    @abc.abstractmethod
+    def vector_store(self, access: Access, value: Value) -> str: ...
+
+    @abc.abstractmethod
+    def exchange(self, text: str, dtype: DType, distance: int) -> str: ...
+
+    def function(self, result: str, name: str, parameters: str, body: str) -> str:
+        """Defines it, and gives its name."""
+        self.support.setdefault(name, f"{self.inline} {result} {name}({parameters}) {{ {body} }}")
+        return name
+
+    def kernel(self, function: Function, arguments: Sequence[Buffer], groups: int) -> str:
+        self.support["prelude"] = self.prelude
+        lines = [f"{self.signature(arguments, function.threads)} {{"]
+        lines += [f"  {self._declaration(buffer)};" for buffer in function.locals]
+        return "\n".join(
+            [*lines, f"  if (*{HALT.name}) return;", *self.lines(function.body), "}\n"]
+        )
+
+    def _declaration(self, buffer: Buffer) -> str:
+        space = f"{self.shared} " * (buffer.space is Space.GROUP)
+        array = f"{stored_as(buffer.dtype)} {buffer.name}[{buffer.size}]"
+        return f"{space}{array} __attribute__((aligned(16)))"
+
+    def type(self, value: Value) -> str:
+        return held_as(value.dtype)
+
+    def index(self, index: Index) -> str:
+        text, kind = super().index(index), self.index_type
+        if "zx_clamp" in text:
+            clamp = "return x < low ? low : x > high ? high : x;"
+            self.function(kind, "zx_clamp", f"{kind} x, {kind} low, {kind} high", clamp)
+        return text
+
+    def loop_header(self, loop: Loop) -> list[str]:
+        if loop.kind in (Kind.GROUP, Kind.THREAD):
+            place = self.group_index if loop.kind is Kind.GROUP else self.thread_index
+            return [f"{{ const {self.index_type} {self.name(loop.variable)} = {place};"]
+        unroll = loop.variable.extent if loop.kind is Kind.UNROLLED else loop.unroll
+        header = self.counted(loop, self.index(loop.start), self.index(loop.stop))
+        return [f"#pragma unroll {unroll}", header] if unroll > 1 else [header]
+
+    def element(self, access: Access) -> str:
+        return f"{access.buffer.name}[{self.index(access.index)}]"
+
+    def store(self, access: Access, value: Value) -> str:
+        if value.lanes > 1:
+            return self.vector_store(access, value)
+        return f"{self.element(access)} = {self.name(value)}"
+
+    def expression(self, definition: Define) -> str:
+        value, op, operands, attr = definition
+        dtype, names = value.dtype, [self.name(operand) for operand in operands]
+        if value.lanes > 1 or op is Intrinsic.LANE:
+            return self.vector_expression(definition)
+        if isinstance(attr, Access):
+            return self.element(attr) + " != 0" * (dtype is DType.Bool)
+        if isinstance(attr, Index):
+            return self.index(attr)
+        if isinstance(attr, int):
+            return self.exchange(names[0], dtype, attr) if names else self._literal(attr, dtype)
+        if op is Intrinsic.FMA:
+            return f"fma({', '.join(names)})"
+        if isinstance(op, Intrinsic):
+            return names[0]
+        if op is Op.CAST:
+            return self._cast(names[0], operands[0].dtype, dtype)
+        if op is Op.BITCAST:
+            return self.reinterpret(names[0], operands[0].dtype, dtype)
+        return self._operation(op, operands[-1].dtype, names)
+
+    def _literal(self, bits: int, dtype: DType) -> str:
+        if dtype is DType.Bool or dtype.is_half:
+            return str(bits)
+        number = from_bits(bits, dtype).item()
+        if not isinstance(number, float):
+            return str(number) if abs(number) < 2**31 else f"({held_as(dtype)}){bits:#x}u"
+        if math.isfinite(number):
+            return repr(number) + "f" * (dtype is DType.F32)
+        return self.reinterpret(f"({held_as(dtype.unsigned)}){bits:#x}u", dtype.unsigned, dtype)
+
+    def _cast(self, text: str, source: DType, dtype: DType) -> str:
+        if DType.F16 in (source, dtype):
+            return self.from_f16(text) if source.is_half else self.to_f16(text)
+        if source is DType.BF16:
+            return self.reinterpret(f"(u32){text} << 16", DType.U32, DType.F32)
+        if dtype is DType.BF16:
+            body = (
+                f"u32 bits = {self.reinterpret('x', DType.F32, DType.U32)}; "
+                "return x != x ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;"
+            )
+            return f"{self.function('u16', 'to_bf16', 'f32 x', body)}({text})"
+        if dtype is DType.Bool:
+            return f"{text} != 0"
+        is_narrow = source.is_float and dtype.is_integer and dtype.itemsize < 8
+        return f"({held_as(dtype)}){'(i64)' * is_narrow}{text}"
+
+    def _operation(self, op: Op, dtype: DType, names: list[str]) -> str:
+        a, b = names[0], names[-1]
+        if op is Op.WHERE:
+            return f"{a} ? {names[1]} : {b}"
+        if op in _COMPARISONS or op in _BITWISE:
+            return f"{a} {(_COMPARISONS | _BITWISE)[op]} {b}"
+        if op in (Op.MAX, Op.MIN):
+            is_nan = f" || {a} != {a}" * dtype.is_float
+            return f"{a} {'>' if op is Op.MAX else '<'} {b}{is_nan} ? {a} : {b}"
+        if not dtype.is_float:
+            return self._on_integers(op, dtype, a, b)
+        if op in _ARITHMETIC or op is Op.NEG:
+            return f"-{a}" if op is Op.NEG else f"{a} {_ARITHMETIC[op]} {b}"
+        return f"{_LIBRARY_NAMES.get(op, op.name.lower())}({', '.join(names)})"
+
+    def _on_integers(self, op: Op, dtype: DType, a: str, b: str) -> str:
+        """Signed overflow is undefined in C, so whatever may wrap is done without a sign."""
+        name, wide = held_as(dtype), "u64" if dtype.itemsize == 8 else "u32"
+        negated = f"({name})(0 - ({wide}){{}})".format
+        if op is Op.NEG:
+            return negated(a)
+        if op is Op.ABS:
+            return f"{a} < 0 ? {negated(a)} : {a}" if dtype.is_signed else a
+        if op in (Op.DIV, Op.REM):
+            sign, by_minus_one = ("/", negated("a")) if op is Op.DIV else ("%", "0")
+            special = f"b == -1 ? {by_minus_one} : " * dtype.is_signed
+            body = f"return b == 0 ? 0 : {special}a {sign} b;"
+            function = self.function(name, f"{op.name.lower()}_{name}", f"{name} a, {name} b", body)
+            return f"{function}({a}, {b})"
+        if op in (Op.SHL, Op.SHR):
+            last = 8 * dtype.itemsize - 1
+            shifted = f"({name})(({wide}){a} << {b})" if op is Op.SHL else f"{a} >> {b}"
+            emptied = f"{a} >> {last}" if op is Op.SHR and dtype.is_signed else "0"
+            return f"({held_as(dtype.unsigned)}){b} <= {last} ? {shifted} : {emptied}"
+        return f"({name})(({wide}){a} {_ARITHMETIC[op]} ({wide}){b})"

@@ -1,0 +1,86 @@
+"""The loop IR as OpenCL C 1.2."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from zyxc.backends.gpu.printer import ENTRY_POINT
+from zyxc.backends.gpu.scalar_c import ScalarC, held_as, stored_as
+from zyxc.errors import DTypeError
+from zyxc.graph.dtypes import DType
+from zyxc.kernel.loops import Access, Barrier, Buffer, Define, Function, Space, Value, walk
+
+_TYPES = {"f32": "float", "f64": "double"} | {
+    f"{kind}{8 << power}": sign + name
+    for kind, sign in (("i", ""), ("u", "u"))
+    for power, name in enumerate(("char", "short", "int", "long"))
+}
+_PRELUDE = """#pragma OPENCL FP_CONTRACT OFF
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+typedef double f64;
+#endif
+""" + " ".join(f"typedef {c} {name};" for name, c in _TYPES.items() if name != "f64")
+
+
+class OpenCLPrinter(ScalarC):
+    group_index, thread_index = "get_group_id(0)", "get_local_id(0)"
+    inline, shared, prelude = "static inline", "__local", _PRELUDE
+
+    def __init__(self, has_f64: bool) -> None:
+        super().__init__()
+        self._has_f64 = has_f64
+
+    def signature(self, arguments: Sequence[Buffer], threads: int) -> str:
+        pointers = (
+            f"__global {'const ' * (each.space is Space.INPUT)}{stored_as(each.dtype)} *{each.name}"
+            for each in arguments
+        )
+        size = f"__attribute__((reqd_work_group_size({threads}, 1, 1)))"
+        return f"__kernel {size}\nvoid {ENTRY_POINT}({', '.join(pointers)})"
+
+    def kernel(self, function: Function, arguments: Sequence[Buffer], groups: int) -> str:
+        if any(isinstance(each, Barrier) for each in walk(function.body)):
+            # After an early return, PoCL takes branches behind the last barrier to be uniform.
+            function = replace(function, body=[*function.body, Barrier()])
+        return super().kernel(function, arguments, groups)
+
+    def type(self, value: Value) -> str:
+        if value.dtype is DType.F64 and not self._has_f64:
+            raise DTypeError(
+                "this OpenCL device has no F64, and zyxc does not narrow it for you; cast with "
+                ".float(), or use device='c'"
+            )
+        name = held_as(value.dtype)
+        return name if value.lanes == 1 else f"{_TYPES[name]}{value.lanes}"
+
+    def barrier(self) -> str:
+        return "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)"
+
+    def reinterpret(self, text: str, source: DType, dtype: DType) -> str:
+        return f"as_{_TYPES[held_as(dtype)]}({text})"
+
+    def from_f16(self, text: str) -> str:
+        body = "return vload_half(0, (const half *)&x);"
+        return f"{self.function('f32', 'from_f16', 'u16 x', body)}({text})"
+
+    def to_f16(self, text: str) -> str:
+        body = "u16 bits; vstore_half_rte(x, 0, (half *)&bits); return bits;"
+        return f"{self.function('u16', 'to_f16', 'f32 x', body)}({text})"
+
+    def moves_whole(self, access: Access) -> bool:
+        return access.width in (2, 4, 8, 16) and access.buffer.dtype is not DType.Bool
+
+    def vector_expression(self, definition: Define) -> str:
+        value, _, operands, attr = definition
+        names = [self.name(operand) for operand in operands]
+        if isinstance(attr, Access):
+            return f"vload{attr.width}(0, &{self.element(attr)})"
+        if isinstance(attr, int):
+            return f"{names[0]}.s{attr:x}"
+        return f"({self.type(value)})({', '.join(names)})"
+
+    def vector_store(self, access: Access, value: Value) -> str:
+        return f"vstore{access.width}({self.name(value)}, 0, &{self.element(access)})"
+
+    def exchange(self, text: str, dtype: DType, distance: int) -> str:
+        raise AssertionError("OpenCL does not say which threads form a subgroup, so none is used")

@@ -1,0 +1,210 @@
+"""The OpenCL runtime."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from zyxc.backends.cache import Cache
+from zyxc.backends.executable import Code
+from zyxc.backends.gpu.driver import Adapter, Launch, OutOfMemory, Region
+from zyxc.backends.opencl.dialect import OpenCLPrinter
+from zyxc.backends.protocol import CompileError
+from zyxc.errors import BackendError
+from zyxc.graph.dtypes import Array
+from zyxc.kernel.gpu.target import GpuTarget
+
+# A CPU's driver allows far more, but a schedule that is tested on one should fit a GPU.
+_MOST_GROUP_THREADS, _MOST_GROUP_BYTES = 1024, 64 << 10
+_SPIRV_MAGIC = b"\x03\x02\x23\x07"
+_OUT_OF_MEMORY = (
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+    cl.status_code.INVALID_BUFFER_SIZE,
+)
+
+
+@functools.cache
+def _devices() -> list[cl.Device]:
+    found: list[cl.Device] = []
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:  # This is how the loader says that there are none.
+        return found
+    for platform in platforms:
+        try:
+            found += platform.get_devices()
+        except cl.Error:
+            continue
+    usable = [each for each in found if each.available and each.compiler_available]
+    return sorted(usable, key=lambda device: _adapter(device)[1:], reverse=True)
+
+
+def _adapter(device: cl.Device) -> Adapter:
+    # A simulator claims every type at once.
+    is_real = bool(device.type & cl.device_type.GPU and not device.type & cl.device_type.CPU)
+    is_real &= "llvmpipe" not in device.name
+    description = f"{device.name.strip()}, {device.platform.name} {device.driver_version}"
+    return Adapter(description, is_real, is_real and not device.host_unified_memory)
+
+
+def adapters() -> list[Adapter]:
+    if not _devices():
+        raise BackendError("no OpenCL driver reports a device; install the one for your GPU")
+    return list(map(_adapter, _devices()))
+
+
+def open_driver(index: int) -> OpenCLDriver:
+    with _reported():
+        return OpenCLDriver(_devices()[index])
+
+
+@contextmanager
+def _reported() -> Iterator[None]:
+    try:
+        yield
+    except cl.Error as error:
+        if error.code in _OUT_OF_MEMORY:
+            raise OutOfMemory(f"OpenCL could not allocate: {error}") from None
+        raise BackendError(
+            f"the OpenCL device failed or was lost: {error}; start the program again, or set "
+            "ZYXC_BACKEND=c"
+        ) from None
+
+
+class OpenCLDriver:
+    def __init__(self, device: cl.Device) -> None:
+        self._device = device
+        self._context = cl.Context([device])
+        profiling = cl.command_queue_properties.PROFILING_ENABLE
+        self.queue = cl.CommandQueue(self._context, properties=profiling)
+        self._programs: dict[str, cl.Program] = {}
+        exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self._options = ["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else []
+        self.description = _adapter(device).description
+        self.target = GpuTarget(
+            units=device.max_compute_units,
+            group_threads=min(
+                device.max_work_group_size, device.max_work_item_sizes[0], _MOST_GROUP_THREADS
+            ),
+            group_bytes=min(device.local_mem_size, _MOST_GROUP_BYTES) * 3 // 4,
+            offset_bytes=device.mem_base_addr_align // 8,
+            has_f64="cl_khr_fp64" in device.extensions,
+        )
+
+    def printer(self) -> OpenCLPrinter:
+        return OpenCLPrinter(self.target.has_f64)
+
+    def allocate(self, nbytes: int) -> cl.Buffer:
+        with _reported():
+            buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
+            # Drivers allocate at the first use, when the pool could no longer make room.
+            cl.enqueue_fill_buffer(self.queue, buffer, np.zeros(1, np.uint32), 0, 4).wait()
+            return buffer
+
+    def upload(self, handle: cl.Buffer, array: Array) -> None:
+        with _reported():
+            cl.enqueue_copy(self.queue, handle, array, is_blocking=True)
+
+    def download(self, handle: cl.Buffer, array: Array) -> None:
+        with _reported():
+            cl.enqueue_copy(self.queue, array, handle, is_blocking=True)
+
+    def copy(self, source: cl.Buffer, target: cl.Buffer, nbytes: int) -> None:
+        with _reported():
+            cl.enqueue_copy(self.queue, target, source, byte_count=nbytes)
+
+    def compile(self, codes: Sequence[Code], cache: Cache) -> None:
+        """Drivers keep their own binaries, or else pyopencl does."""
+        for code in codes:
+            if code.digest not in self._programs:
+                try:
+                    self._programs[code.digest] = self._built(code, cache)
+                except cl.Error as error:
+                    raise CompileError(f"OpenCL could not build {code.symbol}: {error}") from None
+                if code.support is not None:
+                    self._warm_up(code)
+
+    def _built(self, code: Code, cache: Cache) -> cl.Program:
+        if code.library is None:
+            program = cl.Program(self._context, "\n".join([*(code.support or ()), code.source]))
+        elif (binary := cache.read(code.library)) is None:
+            raise BackendError(f"the binary of {code.symbol} has left the cache; freeze again")
+        elif binary.startswith(_SPIRV_MAGIC):
+            program = cl.Program(self._context, binary)
+        else:
+            program = cl.Program(self._context, [self._device], [binary])
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            program.build(self._options)
+        cl.Kernel(program, code.symbol)  # It fails if there is no such entry point.
+        return program
+
+    def _warm_up(self, code: Code) -> None:
+        """Some drivers finish compiling at the first launch, so here is one that is halted."""
+        with _reported():
+            flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+            halt = Region(cl.Buffer(self._context, flags, hostbuf=np.ones(64, np.int32)), 0, 256)
+            count = self.kernel(code).num_args
+            if code.group_shape != (1,):  # The kernel of a check has a halt that it writes.
+                self.batch([Launch(code, (halt,) * count)]).seconds(1)
+
+    def kernel(self, code: Code) -> cl.Kernel:
+        return cl.Kernel(self._programs[code.digest], code.symbol)
+
+    def batch(self, launches: Sequence[Launch]) -> _Batch:
+        with _reported():
+            return _Batch(self, launches)
+
+
+class _Batch:
+    """Each launch has a kernel object of its own, which remembers its arguments."""
+
+    def __init__(self, driver: OpenCLDriver, launches: Sequence[Launch]) -> None:
+        self._queue = driver.queue
+        self._kernels = [driver.kernel(code) for code, _ in launches]
+        self._sizes = [_sizes(code) for code, _ in launches]
+        self._arguments: dict[int, list[Any]] = {}  # A kernel object does not keep them alive.
+        for at, launch in enumerate(launches):
+            self.replace(at, launch)
+
+    def replace(self, at: int, launch: Launch) -> None:
+        kernel = self._kernels[at]
+        if kernel.num_args != len(launch.arguments):
+            raise CompileError(
+                f"{launch.code.symbol} takes {kernel.num_args} arguments, but is given "
+                f"{len(launch.arguments)}; declare one buffer for each input and each output"
+            )
+        with _reported():
+            self._arguments[at] = [
+                handle.get_sub_region(offset, max(1, nbytes)) if offset else handle
+                for handle, offset, nbytes in launch.arguments
+            ]
+            for position, buffer in enumerate(self._arguments[at]):
+                kernel.set_arg(position, buffer)
+
+    def _enqueue(self) -> list[cl.Event]:
+        launches = zip(self._kernels, self._sizes, strict=True)
+        return [cl.enqueue_nd_range_kernel(self._queue, each, *sizes) for each, sizes in launches]
+
+    def submit(self) -> None:
+        with _reported():
+            self._enqueue()
+            self._queue.flush()
+
+    def seconds(self, repeats: int) -> float:
+        with _reported():
+            events = [event for _ in range(repeats) for event in self._enqueue()]
+            events[-1].wait()
+            return 1e-9 * (events[-1].profile.end - events[0].profile.start) / repeats
+
+
+def _sizes(code: Code) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Of the whole grid and of a group, in threads."""
+    groups, shape = ((*sizes, 1, 1)[:3] for sizes in (code.groups, code.group_shape))
+    return tuple(count * size for count, size in zip(groups, shape, strict=True)), shape
