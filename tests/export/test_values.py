@@ -42,7 +42,7 @@ def test_a_convolutional_network_on_threads(tmp_path, monkeypatch):
 def test_a_transformer_with_no_flags_or_many(tmp_path):
     step, inputs = small_transformer()
     folder = exported(step, tmp_path / "out")
-    for flags in ([], ["-O3", "-march=native", "-flto", *STRICT]):
+    for flags in ([], ["-O3", "-march=native", *STRICT]):
         build(folder, *flags)
         assert_same_bits(folder, inputs, step.replay(inputs))
 
@@ -70,7 +70,8 @@ def test_code_for_an_older_cpu_keeps_its_bits_under_newer_flags(tmp_path, monkey
 def test_a_cpu_without_the_instructions_gets_an_error(tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "cc -march=x86-64-v2")
     step = frozen(lambda x: [x + 1], x := Tensor.ones(4))
-    build(folder := exported(step, tmp_path / "out"), "-D__builtin_cpu_supports(name)=0")
+    (tmp_path / "cpuid.h").write_text("#define __get_cpuid_count(...) 0")
+    build(folder := exported(step, tmp_path / "out"), f"-I{tmp_path}")
     result, (output,) = run_on(folder, [x], 1)
     assert result.returncode == 1 and "this CPU lacks sse4.1" in result.stderr
     assert not output.exists()

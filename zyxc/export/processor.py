@@ -10,10 +10,16 @@ from zyxc.errors import BackendError
 
 
 class Feature(NamedTuple):
-    name: str  # in `target(...)` and `__builtin_cpu_supports(...)`
+    name: str  # in `target(...)`
     macro: str
+    cpuid: tuple[int, int, str, int]  # the leaf, subleaf, register and bit that announce it
     # A pattern for code that uses it. The compiler is free to use those that have none.
     used_by: str = ""
+
+    @property
+    def registers(self) -> int:
+        """The bits of XCR0 for the registers that the operating system must keep."""
+        return 0 if self.name.startswith("sse") else 0xE6 if "512" in self.name else 0x6
 
 
 class Processor(NamedTuple):
@@ -29,18 +35,18 @@ class Processor(NamedTuple):
 
 _ARCHITECTURES = {"__x86_64__": "x86-64", "__aarch64__": "64-bit Arm"}
 _X86_FEATURES = (
-    Feature("sse4.1", "__SSE4_1__"),
-    Feature("avx", "__AVX__"),
-    Feature("avx2", "__AVX2__"),
-    Feature("fma", "__FMA__"),
-    Feature("avx512f", "__AVX512F__"),
-    Feature("avx512bw", "__AVX512BW__"),
-    Feature("avx512dq", "__AVX512DQ__"),
-    Feature("avx512vl", "__AVX512VL__"),
-    Feature("f16c", "__F16C__", "cvtph|cvtps2?_?ph"),
-    Feature("avx512bf16", "__AVX512BF16__", "dpbf16|cvtne"),
-    Feature("avx512vnni", "__AVX512VNNI__", "dpbusd|dpwssd"),
-    Feature("avxvnni", "__AVXVNNI__", r"\{vex%?\} *vpdp"),
+    Feature("sse4.1", "__SSE4_1__", (1, 0, "ecx", 19)),
+    Feature("avx", "__AVX__", (1, 0, "ecx", 28)),
+    Feature("avx2", "__AVX2__", (7, 0, "ebx", 5)),
+    Feature("fma", "__FMA__", (1, 0, "ecx", 12)),
+    Feature("avx512f", "__AVX512F__", (7, 0, "ebx", 16)),
+    Feature("avx512bw", "__AVX512BW__", (7, 0, "ebx", 30)),
+    Feature("avx512dq", "__AVX512DQ__", (7, 0, "ebx", 17)),
+    Feature("avx512vl", "__AVX512VL__", (7, 0, "ebx", 31)),
+    Feature("f16c", "__F16C__", (1, 0, "ecx", 29), "cvtph|cvtps2?_?ph"),
+    Feature("avx512bf16", "__AVX512BF16__", (7, 1, "eax", 5), "dpbf16|cvtne"),
+    Feature("avx512vnni", "__AVX512VNNI__", (7, 0, "ecx", 11), "dpbusd|dpwssd"),
+    Feature("avxvnni", "__AVXVNNI__", (7, 1, "eax", 4), r"\{vex%?\} *vpdp"),
 )
 
 

@@ -68,16 +68,7 @@ static zyxc_status zx_failed_check(int64_t number, char *const *addresses) {
   }
 }
 
-/* Nothing in this file is compiled for these extensions, so any CPU gets this far. */
-static const char *zx_missing_feature(void) {
-{% if processor.features %}
-  __builtin_cpu_init();
-{% endif %}
-{% for feature in processor.features %}
-  if (!__builtin_cpu_supports("{{ feature.name }}")) return "{{ feature.name }}";
-{% endfor %}
-  return 0;
-}
+{% include "processor.c" %}
 
 /* The interface */
 
