@@ -25,6 +25,13 @@ CUSTOM = """
 with zyxc.register_pattern("mine", lambda a: a * 2 + 1, [x], lambda match: {}, "c", force=True):
     zyxc.jit(lambda x: x * 2 + 1)(x)
 """
+FORCED_BLAS = """
+from zyxc.rewrites import blas
+a, b = Tensor.ones(3, 4), Tensor.ones(4, 5).realize()
+source = lambda match: blas._source(blas._library(), False, False, match)
+with zyxc.register_pattern("forced", lambda a, b: a @ b, [a, b], source, "c", force=True):
+    zyxc.jit(lambda a: a @ b)(a)
+"""
 X = Tensor([1.0, 2.0, 3.0, 4.0])
 
 
@@ -83,6 +90,13 @@ def test_custom_source_goes_along_and_a_library_does_not(export, tmp_path):
     assert not (folder / "model-custom-0.c").exists()
     build(folder)
     assert_same_bits(folder, [X], [X * 2 + 1])
+
+
+def test_openblas_is_planned_around(export, tmp_path):
+    status, printed = export(FORCED_BLAS)
+    assert status == 0 and "forced calls a prebuilt library" in printed
+    build(tmp_path / "out")
+    assert_same_bits(tmp_path / "out", [Tensor.ones(3, 4)], [Tensor.full((3, 5), 4.0)])
 
 
 def test_custom_source_that_does_not_build_alone_can_be_left_out(export, tmp_path):

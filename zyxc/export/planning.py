@@ -68,6 +68,6 @@ def _refuse_host_routines(program: Program) -> None:
     if found:
         raise BackendError(
             f"cannot export {', '.join(found)}: such routines run in Python, as sorting, topk, "
-            "median and matrix factorizations do. Freeze a tape that ends before them, and do "
-            "that part in your own program"
+            "median, matrix factorizations and collectives do. Freeze a tape without them, and "
+            "do that part in your own program"
         )

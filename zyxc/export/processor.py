@@ -34,6 +34,7 @@ class Processor(NamedTuple):
 
 
 _ARCHITECTURES = {"__x86_64__": "x86-64", "__aarch64__": "64-bit Arm"}
+_INTEGER_DOTS = "zx_dot_[iu]"
 _X86_FEATURES = (
     Feature("sse4.1", "__SSE4_1__", (1, 0, "ecx", 19)),
     Feature("avx", "__AVX__", (1, 0, "ecx", 28)),
@@ -43,10 +44,10 @@ _X86_FEATURES = (
     Feature("avx512bw", "__AVX512BW__", (7, 0, "ebx", 30)),
     Feature("avx512dq", "__AVX512DQ__", (7, 0, "ebx", 17)),
     Feature("avx512vl", "__AVX512VL__", (7, 0, "ebx", 31)),
-    Feature("f16c", "__F16C__", (1, 0, "ecx", 29), "cvtph|cvtps2?_?ph"),
-    Feature("avx512bf16", "__AVX512BF16__", (7, 1, "eax", 5), "dpbf16|cvtne"),
-    Feature("avx512vnni", "__AVX512VNNI__", (7, 0, "ecx", 11), "dpbusd|dpwssd"),
-    Feature("avxvnni", "__AVXVNNI__", (7, 1, "eax", 4), r"\{vex%?\} *vpdp"),
+    Feature("f16c", "__F16C__", (1, 0, "ecx", 29), "zx_(from|to)_f16"),
+    Feature("avx512bf16", "__AVX512BF16__", (7, 1, "eax", 5), "zx_dot_bf16"),
+    Feature("avx512vnni", "__AVX512VNNI__", (7, 0, "ecx", 11), _INTEGER_DOTS),
+    Feature("avxvnni", "__AVXVNNI__", (7, 1, "eax", 4), _INTEGER_DOTS),
 )
 
 
@@ -63,5 +64,7 @@ def processor_for(toolchain: Toolchain, source: str) -> Processor:
         for feature in _X86_FEATURES
         if toolchain.defines(feature.macro) and re.search(feature.used_by, source)
     ]
+    if any(feature.name == "avx512vnni" for feature in features):
+        features = [feature for feature in features if feature.name != "avxvnni"]
     unused = [feature for feature in _X86_FEATURES if feature not in features]
     return Processor(architecture, features, unused if architecture == "__x86_64__" else [])
