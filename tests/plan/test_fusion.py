@@ -43,3 +43,21 @@ def test_work_on_held_tensors_alone_is_no_part_of_a_replay():
     gain = Tensor(*arrays(ROW))
     plan = frozen(lambda x: x * gain.exp().sin(), ROWS).plan
     assert [("exp" in kernel.ops) for kernel in (*plan.kernels, *plan.setup)] == [False, True]
+
+
+def _reshaped_and_read(x, w):
+    y = (x @ w).tanh()
+    return [y.reshape(8, 8, 96), y.reshape(-1), y.T @ x]
+
+
+def _channels_last_and_read(x, w):
+    y = x.conv2d(w).tanh()
+    return [y.permute(0, 2, 3, 1), y.conv2d(w)]
+
+
+def test_an_output_that_only_views_a_stored_value_is_not_stored_again():
+    images = frozen(_channels_last_and_read, (2, 16, 6, 6), (16, 16, 1, 1))
+    assert len(images.plan.kernels) == 2, images.explain()
+    # Two outputs never share memory, so one of them is a copy.
+    rows = frozen(_reshaped_and_read, ROWS, (96, 96))
+    assert len(rows.plan.kernels) == 3, rows.explain()

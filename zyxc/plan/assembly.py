@@ -46,7 +46,9 @@ class _Assembly:
         self._inputs = [value_at[slot] for slot in range(program.input_count)]
         outputs = [value_at[at] for at in program.outputs]
         self._places = [Place("input", slot, _form(v)) for slot, v in enumerate(self._inputs)]
-        self._places += [Place("output", slot, _form(v)) for slot, v in enumerate(outputs)]
+        for slot, at in enumerate(program.outputs):  # Its value may be the same bytes, unviewed.
+            _, _, shape, dtype, _ = program.instructions[at]
+            self._places.append(Place("output", slot, Form(shape, dtype)))
         self._buffers = {value: slot for slot, value in enumerate(self._inputs)}
 
         self._packed: dict[object, list[int]] = {}  # the workspaces that some packing filled

@@ -5,7 +5,7 @@ convolution. Every other value follows its operands.
 """
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from zyxc.graph.node import Node
 from zyxc.graph.ops import ELEMENTWISE, VIEWS, Op
@@ -16,10 +16,15 @@ from zyxc.kernel.index import strides_of
 _Strides = tuple[int, ...]
 
 
-def choose_layouts(values: Iterable[Node], row_major: Collection[Node]) -> dict[Node, Layout]:
+def choose_layouts(
+    values: Iterable[Node], row_major: Collection[Node], pinned: Mapping[Node, Layout]
+) -> dict[Node, Layout]:
     strides: dict[Node, _Strides] = {}
     for node in values:
-        given = _stored(node) if node in row_major else _inherited(node, strides)
+        if node in pinned:
+            given = _in_order(node, pinned[node])
+        else:
+            given = _stored(node) if node in row_major else _inherited(node, strides)
         strides[node] = tuple(
             s if size > 1 else 0 for s, size in zip(given, node.shape, strict=True)
         )
@@ -32,7 +37,10 @@ def _layout(strides: _Strides) -> Layout:
 
 
 def _stored(node: Node, innermost: int | None = None) -> _Strides:
-    order = sorted(range(len(node.shape)), key=lambda axis: axis == innermost)
+    return _in_order(node, sorted(range(len(node.shape)), key=lambda axis: axis == innermost))
+
+
+def _in_order(node: Node, order: Sequence[int]) -> _Strides:
     by_axis = dict(zip(order, strides_of([node.shape[axis] for axis in order]), strict=True))
     return tuple(by_axis[axis] for axis in range(len(order)))
 

@@ -24,6 +24,7 @@ from zyxc.plan.contest import Contest
 from zyxc.plan.costs import Costs, Hopes
 from zyxc.plan.entrants import Entrant, entrants_for
 from zyxc.plan.options import Options
+from zyxc.plan.outputs import ends_of
 from zyxc.plan.plan import Plan, PlannedKernel
 from zyxc.plan.precedents import Precedents
 from zyxc.plan.recall import outcome_of, recalled, times_of
@@ -91,11 +92,10 @@ class _Search:
         alternatives = explore(nodes, roots, options.disable, steady=steady, patterns=sought)
         self._report = alternatives.report
         self._account_of = functools.partial(account_of, nodes, alternatives)
-        ends = (*range(program.input_count), *program.results)
-        value_at = {at: alternatives.canonical[nodes[at]] for at in ends}
+        value_at, pinned = ends_of(program, nodes, alternatives)
         results = [value_at[at] for at in program.results]
         self._values_with = functools.partial(
-            Values, alternatives, results, [alternatives.canonical[node] for node in steady]
+            Values, alternatives, results, [alternatives.canonical[node] for node in steady], pinned
         )
         values = self._values_with()
         self._choices = Choices.generated(Problem(program, value_at, values, Kernels(backend)))

@@ -5,13 +5,14 @@ from __future__ import annotations
 import collections
 import heapq
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from zyxc.egraph import Alternatives
 from zyxc.graph.collectives import is_collective
 from zyxc.graph.narrow import is_widening
 from zyxc.graph.node import Node, ancestors
 from zyxc.graph.ops import ELEMENTWISE, VIEWS, Op
+from zyxc.kernel.frame import Layout
 from zyxc.plan.layout import choose_layouts
 from zyxc.plan.siblings import find_siblings
 
@@ -28,6 +29,7 @@ class Values:
         alternatives: Alternatives,
         results: Sequence[Node],
         steady_inputs: Iterable[Node],
+        pinned: Mapping[Node, Layout],
         row_major: Iterable[Node] = (),
     ) -> None:
         self.results = [value for value in dict.fromkeys(results) if value.size]
@@ -57,7 +59,7 @@ class Values:
                 source in self.steady or source in self.free for source in value.inputs
             ):
                 self.steady.add(value)
-        self.layouts = choose_layouts(alternatives.values, plain)
+        self.layouts = choose_layouts(alternatives.values, plain, pinned)
         self._products = collections.Counter(
             (value.attr, side, operand)
             for value in self.needed
