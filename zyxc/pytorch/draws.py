@@ -1,0 +1,53 @@
+"""Random ops. PyTorch's generator makes every draw, so a seed gives the values of eager PyTorch."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from zyxc.pytorch import nodes
+from zyxc.pytorch.nodes import example_of, insert
+from zyxc.pytorch.ops.table import aten
+
+# These take nothing from their first operand but its form.
+_ALIKE = (
+    aten.bernoulli.p,
+    aten.exponential.default,
+    aten.normal_functional.default,
+    aten.rand_like.default,
+    aten.randint_like.default,
+    aten.randint_like.low_dtype,
+    aten.randn_like.default,
+    aten.uniform.default,
+)
+# Activation checkpointing wraps a draw in these, to repeat it. The op is the argument at each.
+_WRAPPERS = {"run_and_save_rng_state": 0, "run_with_rng_state": 1}
+
+
+def is_random(op: Any) -> bool:
+    is_seeded = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+    return is_seeded or getattr(op, "__name__", None) in _WRAPPERS
+
+
+def needs_no_data(node: fx.Node) -> bool:
+    """Whether `node` is a draw that can be made before any plan has run."""
+    has_tensors = any(isinstance(example_of(each), torch.Tensor) for each in node.all_input_nodes)
+    return node.target in _ALIKE or (is_random(node.target) and not has_tensors)
+
+
+def draw_ahead(graph: fx.Graph) -> None:
+    """Give each draw a blank in place of its model, so that it need not cut a plan in two."""
+    for node in list(graph.nodes):
+        at = _WRAPPERS.get(getattr(node.target, "__name__", ""), -1) + 1
+        if node.op != "call_function" or (node.args[at - 1] if at else node.target) not in _ALIKE:
+            continue
+        model = node.args[at]
+        example = example_of(model)
+        sizes = [
+            size if isinstance(size, int) else insert(node, size, aten.sym_size.int, model, axis)
+            for axis, size in enumerate(example.shape)
+        ]
+        order, form = nodes.order_of(example), {"dtype": example.dtype, "device": example.device}
+        node.update_arg(
+            at, insert(node, example, aten.empty_permuted.default, sizes, order, **form)
+        )

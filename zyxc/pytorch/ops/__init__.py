@@ -1,0 +1,16 @@
+"""ATen's ops as zyxc's, in one table that a module for each family fills."""
+
+from zyxc.pytorch.ops import (  # noqa: F401
+    attention,
+    creation,
+    elementwise,
+    indexing,
+    losses,
+    norms,
+    reductions,
+    shapes,
+    spatial,
+)
+from zyxc.pytorch.ops.table import lowering_of
+
+__all__ = ["lowering_of"]

@@ -1,0 +1,38 @@
+"""The `mode` and `options` of `torch.compile`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from zyxc.errors import SettingError
+
+# Seconds of search for each plan. None is the default of `freeze`.
+_MODES = {
+    "default": None,
+    "reduce-overhead": None,
+    "max-autotune": 60.0,
+    "max-autotune-no-cudagraphs": 60.0,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class CompileOptions:
+    """The arguments of `Tape.freeze`, for every plan of one compiled function."""
+
+    device: str | None = None
+    tune: float | None = None
+    disable: Iterable[str] = ()
+    precision: str | None = None
+
+    @classmethod
+    def of(cls, mode: str, options: Mapping[str, Any]) -> CompileOptions:
+        if mode not in _MODES:
+            raise SettingError(f"torch.compile got mode={mode!r}; zyxc has {', '.join(_MODES)}")
+        known = [field.name for field in dataclasses.fields(cls)]
+        if unknown := [repr(name) for name in options if name not in known]:
+            raise SettingError(
+                f"torch.compile got the options {', '.join(unknown)}; zyxc has {', '.join(known)}"
+            )
+        return cls(**dict[str, Any]({"tune": _MODES[mode]}, **options))

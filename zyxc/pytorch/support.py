@@ -1,0 +1,126 @@
+"""Deciding which nodes of a graph zyxc compiles, and reporting the others."""
+
+import operator
+import warnings
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves, tree_map
+
+from zyxc.errors import ZyxcWarning
+from zyxc.pytorch import draws, nodes
+from zyxc.pytorch.lowering import lowered, placeholder
+from zyxc.pytorch.nodes import PLANNED, example_of, hinted, shape_of
+from zyxc.pytorch.ops import lowering_of
+from zyxc.pytorch.ops.table import aten
+from zyxc.pytorch.sharing import DTYPES
+from zyxc.tensor.tape import Tape
+from zyxc.tensor.tensor import Tensor
+
+_ALLOCATIONS = {aten.empty, aten.empty_strided, aten.empty_permuted}
+_ASSERTIONS = {aten._assert_async, aten._assert_scalar, aten.sym_constrain_range_for_size}
+_BY_STRIDES = {aten.as_strided, aten.as_strided_scatter, aten.as_strided_copy}
+
+
+def mark_planned_nodes(graph: fx.Graph) -> dict[str, str]:
+    """Mark each node that zyxc compiles. Returns the unsupported ops, each with any reason."""
+    unsupported: dict[str, str] = {}
+
+    def refuse(node: fx.Node, reason: str) -> None:
+        node.meta.pop(PLANNED, None)
+        unsupported.setdefault(_name(node.target), reason)
+
+    for node in graph.nodes:
+        if node.op != "call_function" or node.target is operator.getitem or _is_no_fallback(node):
+            continue
+        if _packet(node) in _BY_STRIDES and not _has_plain_memory(node):
+            for each in _makers_of_memory(node):
+                refuse(each, "it depends on how memory is laid out")
+        elif (reason := _obstacle(node)) is not None:
+            refuse(node, reason)
+        else:
+            node.meta[PLANNED] = True
+    return unsupported
+
+
+def report(unsupported: dict[str, str]) -> None:
+    if unsupported:
+        listed = (f"{name} ({why})" if why else name for name, why in sorted(unsupported.items()))
+        warnings.warn(
+            f"zyxc cannot compile these ops, so they run in PyTorch: {', '.join(listed)}. "
+            "The rest of the graph is compiled around them.",
+            ZyxcWarning,
+            stacklevel=2,
+        )
+
+
+def _packet(node: fx.Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _name(target: Any) -> str:
+    return str(target) if hasattr(target, "overloadpacket") else str(target.__name__)
+
+
+def _is_no_fallback(node: fx.Node) -> bool:
+    """Work that is PyTorch's by design: draws from its generator, and what computes no tensor."""
+    packet = _packet(node)
+    if packet in _ALLOCATIONS or packet in _ASSERTIONS or draws.needs_no_data(node):
+        return True
+    if packet is aten._local_scalar_dense:
+        return bool(node.args[0].op == "placeholder")
+    is_number = isinstance(example_of(node), (int, float, *nodes.SYMBOLIC))
+    return is_number and (packet is None or packet.__name__.startswith("sym_"))
+
+
+def _has_plain_memory(node: fx.Node) -> bool:
+    """Whether strides can address the operand: it is row-major and is all of its memory."""
+    example = example_of(node.args[0])
+    is_row_major = nodes.order_of(example) == tuple(range(example.ndim))
+    # An input may begin at any offset in a later call.
+    is_input = nodes.base_of(node.args[0]).op != "call_function"
+    return is_row_major and nodes.is_whole(example) and not is_input
+
+
+def _makers_of_memory(node: fx.Node) -> list[fx.Node]:
+    """`node`, and the ops before it whose results keep memory that their elements do not show."""
+    makers = [node]
+    while (base := nodes.base_of(makers[-1].args[0])).op == "call_function":
+        if nodes.is_whole(example_of(base)) or not isinstance(base.args[0], fx.Node):
+            break
+        makers.append(base)
+    return makers
+
+
+def _obstacle(node: fx.Node) -> str | None:
+    """Why `node` cannot be compiled, found by tracing it alone. Empty if zyxc lacks the op."""
+    if lowering_of(node.target) is None:
+        return ""
+    examples = tree_leaves([example_of(each) for each in (*node.all_input_nodes, node)])
+    for example in examples:
+        if isinstance(example, torch.Tensor):
+            if example.device.type != "cpu":
+                return f"on {example.device.type}"
+            if example.dtype not in DTYPES or example.layout is not torch.strided:
+                return f"for {example.layout if example.dtype in DTYPES else example.dtype}"
+    try:
+        with Tape():
+            result = lowered(node, lambda operand: tree_map(_stand_in, example_of(operand)))
+    except Exception as error:  # Whatever the cause, PyTorch can still run it.
+        return str(error).partition(";")[0] or type(error).__name__
+    pairs = zip(_as_list(result), _as_list(example_of(node)), strict=True)
+    for found, example in pairs:
+        if found is not None and found.shape != shape_of(example):
+            return f"it would give the shape {found.shape} instead of {shape_of(example)}"
+    return None
+
+
+def _stand_in(example: Any) -> Any:
+    if isinstance(example, torch.Tensor):
+        return placeholder(shape_of(example), example.dtype)
+    return hinted(example)
+
+
+def _as_list(result: Any) -> list[Any]:
+    return [result] if isinstance(result, (Tensor, torch.Tensor)) else list(result)
