@@ -7,6 +7,7 @@ convolution. Every other value follows its operands.
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from zyxc.graph.narrow import is_widening
 from zyxc.graph.node import Node
 from zyxc.graph.ops import ELEMENTWISE, VIEWS, Op
 from zyxc.kernel.frame import Layout, reshape_groups
@@ -96,6 +97,6 @@ def _innermost_of_product(node: Node, known: dict[Node, _Strides]) -> int | None
 
 
 def _is_windowed(node: Node) -> bool:
-    while node.op in VIEWS and node.op is not Op.WINDOW:
+    while (node.op in VIEWS and node.op is not Op.WINDOW) or is_widening(node):
         node = node.inputs[0]
     return node.op is Op.WINDOW
