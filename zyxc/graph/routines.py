@@ -19,6 +19,18 @@ def _argsort(values: Array, axis: int) -> Array:
     return np.argsort(values, axis=axis, kind="stable")
 
 
+def _fourier(name: str) -> Routine:
+    """A function of `np.fft`, for arrays (..., samples, 2) of real and imaginary parts."""
+
+    def routine(pairs: Array) -> Array:
+        transform = getattr(np.fft, name)  # NumPy imports that module on first use.
+        numbers = np.ascontiguousarray(pairs).view(np.result_type(pairs, np.complex64))
+        with np.errstate(all="ignore"):
+            return np.ascontiguousarray(transform(numbers, axis=-2)).view(pairs.dtype)
+
+    return routine
+
+
 def _batched(compute: Routine, on_failure: Routine | None = None) -> Routine:
     """`compute` on a batch of matrices, with `on_failure` standing in for each that LAPACK refuses.
 
@@ -110,6 +122,8 @@ ROUTINES: dict[str, Routine] = {
     "det": _batched(np.linalg.det),
     "eigh": _batched(_eigh, _failed_eigh),
     "eigvalsh": _batched(_eigvalsh, lambda matrix: _failed_eigh(matrix)[0]),
+    "fft": _fourier("fft"),
+    "ifft": _fourier("ifft"),
     "slogdet": _batched(_slogdet),
     "solve": _batched(_solve, _failed_solve),
 }

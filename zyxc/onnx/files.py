@@ -1,0 +1,88 @@
+"""Reading a model's file, and the tensors that lie in it or beside it."""
+
+import math
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
+
+from zyxc.errors import FormatError
+from zyxc.graph.dtypes import Array
+from zyxc.onnx.values import DTYPES
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def read_model(path: Path) -> ModelProto:
+    contents = path.read_bytes()
+    if contents.startswith(_LFS_POINTER):
+        raise FormatError("it is only a pointer to the model; fetch that with `git lfs pull`")
+    try:
+        return ModelProto.FromString(contents)
+    except DecodeError:
+        raise FormatError("it is cut short, damaged or no ONNX file; get it again") from None
+
+
+def read_tensor(tensor: TensorProto, model: Path | None) -> Array:
+    """The values of a tensor of a supported type. `model` is the file that names it."""
+    if min(tensor.dims, default=0) < 0:
+        raise FormatError(f"tensor {tensor.name!r} has the shape {tuple(tensor.dims)}")
+    try:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            return _external(tensor, model)
+        return numpy_helper.to_array(tensor)
+    except (ValueError, OverflowError) as error:
+        raise FormatError(f"tensor {tensor.name!r} is damaged: {error}") from None
+
+
+def read_sparse_tensor(sparse: SparseTensorProto, model: Path | None) -> Array:
+    values, indices = read_tensor(sparse.values, model), read_tensor(sparse.indices, model)
+    try:
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        dense.flat[indices if indices.ndim == 1 else _flattened(indices, dense.shape)] = values
+    except (ValueError, IndexError, TypeError) as error:
+        raise FormatError(f"sparse tensor {sparse.values.name!r} is damaged: {error}") from None
+    return dense
+
+
+def _flattened(coordinates: Array, shape: tuple[int, ...]) -> Array:
+    return np.asarray(np.ravel_multi_index(tuple(coordinates.T), shape))
+
+
+def _external(tensor: TensorProto, model: Path | None) -> Array:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    if model is None:
+        raise FormatError(
+            f"tensor {tensor.name!r} lies in another file; load the model by its path"
+        )
+    path = _beside(model, entries.get("location", ""))
+    dtype, count = DTYPES[tensor.data_type].numpy, math.prod(tensor.dims)
+    offset, length = int(entries.get("offset") or 0), count * dtype.itemsize
+    if offset < 0 or int(entries.get("length") or length) != length:
+        raise ValueError(f"its shape needs {length} bytes, but the model gives it {entries}")
+    if (size := path.stat().st_size) < offset + length:
+        raise ValueError(
+            f"it ends at byte {offset + length} of {entries['location']}, which has only {size}; "
+            "get that file again"
+        )
+    return np.fromfile(path, dtype, count, offset=offset).reshape(tensor.dims)
+
+
+def _beside(model: Path, location: str) -> Path:
+    """The file at `location`, unless it would let a model read what does not belong to it."""
+    named = PureWindowsPath(location)  # It takes either slash for a separator.
+    outside = FormatError(
+        f"external data {location!r} lies outside the model's folder; "
+        "copy it there, and name it by a relative path"
+    )
+    if named.anchor or ".." in named.parts:
+        raise outside
+    linked = model.parent.joinpath(*named.parts)
+    if not linked.is_file():
+        raise FormatError(f"external data {location!r} is missing; put it beside the model")
+    # In a download cache the model and its data are both links, into one folder of blobs.
+    path = linked.resolve()
+    if not path.is_relative_to(model.parent.resolve()) and path.parent != model.resolve().parent:
+        raise outside
+    return path

@@ -1,0 +1,101 @@
+"""Convolution and its transpose."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from zyxc.onnx.ops.axes import along, padded
+from zyxc.onnx.ops.windows import AutoPad, spatial_axes
+from zyxc.onnx.refusals import UnsupportedError
+from zyxc.onnx.table import op
+from zyxc.tensor.tensor import Tensor
+
+
+def _for_rank(x: Tensor, *functions: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    if not 1 <= x.ndim - 2 <= len(functions):
+        raise UnsupportedError(f"zyxc supports 1 to 3 spatial axes, but the input is {x.shape}")
+    return functions[x.ndim - 3]
+
+
+@op("Conv")
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: list[int] | None = None,
+    group: int = 1,
+    kernel_shape: list[int] | None = None,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    function = _for_rank(x, Tensor.conv1d, Tensor.conv2d, Tensor.conv3d)
+    axes = spatial_axes(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
+    margins = [axis.before for axis in axes]
+    if margins != [axis.after for axis in axes]:
+        x, margins = padded(x, [(axis.before, axis.after) for axis in axes]), [0] * len(axes)
+    return function(x, weight, bias, strides or 1, margins, dilations or 1, group)
+
+
+@op("ConvTranspose", since=11)
+def convolve_transposed(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: list[int] | None = None,
+    group: int = 1,
+    kernel_shape: list[int] | None = None,
+    output_padding: list[int] | None = None,
+    output_shape: list[int] | None = None,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    function = _for_rank(
+        x, Tensor.conv_transpose1d, Tensor.conv_transpose2d, Tensor.conv_transpose3d
+    )
+    axes = spatial_axes(x.shape[2:], weight.shape[2:], strides, dilations, pads)
+    if not output_shape and auto_pad.startswith("SAME"):
+        output_shape = [axis.length * axis.stride for axis in axes]
+    shared, rest = [], []
+    for at, axis in enumerate(axes):
+        extra = output_padding[at] if output_padding else 0
+        if output_shape:
+            whole = (axis.length - 1) * axis.stride + axis.span + extra
+            excess = whole - output_shape[at - len(axes)]
+            # An output larger than the windows reach grows at its end.
+            axis = axis.with_padding(max(0, excess), odd_one_last=auto_pad == "SAME_UPPER")
+            extra -= min(0, excess)
+        # The op crops both ends alike, and what remains is cropped or padded afterwards.
+        shared.append(max(0, min(axis.before, axis.after - extra)))
+        rest.append((shared[-1] - axis.before, shared[-1] - axis.after + extra))
+    result = padded(function(x, weight, None, strides or 1, shared, 0, group, dilations or 1), rest)
+    return result if bias is None else result + along(bias, 1, x.ndim)
+
+
+@op("Col2Im")
+def columns_to_image(
+    columns: Tensor,
+    image_shape: list[int],
+    block_shape: list[int],
+    *,
+    dilations: list[int] | None = None,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    """Add each element to its place in the padded image, and crop that."""
+    axes = spatial_axes(image_shape, block_shape, strides, dilations, pads)
+    canvas = [axis.before + axis.length + axis.after for axis in axes]
+    places = np.zeros((1, 1), np.int64)  # by tap and by window
+    for axis, size in zip(axes, canvas, strict=True):
+        starts = np.arange(axis.slide().windows) * axis.stride
+        own = np.arange(axis.taps)[:, None] * axis.dilation + starts
+        places = places[:, None, :, None] * size + own[:, None]
+        places = places.reshape(places.shape[0] * axis.taps, -1)
+    planes = columns.reshape(len(columns), -1, places.size)
+    empty = planes.new_zeros(*planes.shape[:2], math.prod(canvas))
+    image = empty.index_add(2, places.reshape(-1), planes).unflatten(2, canvas)
+    return padded(image, [(-axis.before, -axis.after) for axis in axes])

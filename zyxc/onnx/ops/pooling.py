@@ -1,0 +1,137 @@
+"""Pooling over any number of spatial axes."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from zyxc.graph.dtypes import Array
+from zyxc.onnx.ops.axes import like
+from zyxc.onnx.ops.windows import AutoPad, Axis, spatial_axes
+from zyxc.onnx.refusals import UnsupportedError
+from zyxc.onnx.table import op
+from zyxc.tensor.functional.sliding import Slide, windows_of
+from zyxc.tensor.handle import node_of, wrap
+from zyxc.tensor.tensor import Tensor
+
+
+def _slides(axes: Sequence[Axis], ceil_mode: int, auto_pad: AutoPad) -> list[Slide]:
+    return [axis.slide(ceil=bool(ceil_mode) and auto_pad == "NOTSET") for axis in axes]
+
+
+def _windows(x: Tensor, slides: Sequence[Slide], fill: float) -> tuple[Tensor, list[int]]:
+    """The windows, and the axes that run through each."""
+    return wrap(windows_of(node_of(x), slides, fill)), list(range(-len(slides), 0))
+
+
+@op("MaxPool")
+def max_pool(
+    x: Tensor,
+    *,
+    kernel_shape: list[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: list[int] | None = None,
+    pads: list[int] | None = None,
+    storage_order: Literal[0, 1] = 0,
+    strides: list[int] | None = None,
+    output_count: int,
+) -> Tensor | tuple[Tensor, Tensor]:
+    axes = spatial_axes(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
+    slides = _slides(axes, ceil_mode, auto_pad)
+    windows, taps = _windows(x, slides, x.dtype.bounds[0])
+    peaks = windows.amax(taps)
+    if output_count == 1:
+        return peaks
+    numbers, nowhere = Tensor.arange(x.numel()), x.numel()
+    places, _ = _windows(numbers.reshape(x.shape), slides, nowhere)
+    has_won = windows.eq(windows.amax(taps, keepdim=True)) | windows.isnan()
+    winners = Tensor.where(has_won, places, nowhere).amin(taps)
+    if storage_order:
+        by_column = numbers.reshape(*x.shape[:2], *x.shape[:1:-1])
+        winners = by_column.permute(0, 1, *range(x.ndim - 1, 1, -1)).take(winners)
+    return peaks, winners
+
+
+@op("AveragePool")
+def average_pool(
+    x: Tensor,
+    *,
+    kernel_shape: list[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: list[int] | None = None,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    axes = spatial_axes(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
+    slides = _slides(axes, ceil_mode, auto_pad)
+    windows, taps = _windows(x.to(x.dtype.accumulator), slides, 0)
+    counts = [_tap_counts(*each, count_include_pad) for each in zip(axes, slides, strict=True)]
+    divisors = functools.reduce(np.multiply.outer, counts)
+    return (windows.sum(taps) / like(divisors, windows)).to(x.dtype)
+
+
+def _tap_counts(axis: Axis, slide: Slide, counts_padding: int) -> Array:
+    """How many taps of each window count. Those that overhang the padding never do."""
+    if counts_padding and axis.dilation > 1 and slide.after > axis.after:
+        raise UnsupportedError(
+            "zyxc does not support dilations with both ceil_mode and count_include_pad, where "
+            "ONNX and ONNX Runtime divide by different counts; pad the input instead"
+        )
+    first = -axis.before if counts_padding else 0
+    end = axis.length + axis.after if counts_padding else axis.length
+    starts = np.arange(slide.windows)[:, None] * axis.stride - axis.before
+    places = starts + np.arange(axis.taps) * axis.dilation
+    return np.count_nonzero((first <= places) & (places < end), axis=1)
+
+
+@op("LpPool")
+def norm_pool(
+    x: Tensor,
+    *,
+    kernel_shape: list[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: list[int] | None = None,
+    p: int = 2,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    axes = spatial_axes(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
+    windows, taps = _windows(x, _slides(axes, ceil_mode, auto_pad), 0)
+    return windows.norm(p, taps)
+
+
+@op("GlobalAveragePool")
+def global_average_pool(x: Tensor) -> Tensor:
+    return x.mean(list(range(2, x.ndim)), keepdim=True) if x.ndim > 2 else x
+
+
+@op("GlobalMaxPool")
+def global_max_pool(x: Tensor) -> Tensor:
+    return x.amax(list(range(2, x.ndim)), keepdim=True) if x.ndim > 2 else x
+
+
+@op("GlobalLpPool")
+def global_norm_pool(x: Tensor, *, p: int = 2) -> Tensor:
+    return x.norm(p, list(range(2, x.ndim)), keepdim=True) if x.ndim > 2 else x.abs()
+
+
+@op("MaxUnpool")
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    output_shape: list[int] | None = None,
+    *,
+    kernel_shape: list[int],
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    axes = spatial_axes(x.shape[2:], kernel_shape, strides, None, pads)
+    sizes = [(a.length - 1) * a.stride + a.taps - a.before - a.after for a in axes]
+    shape = output_shape or [*x.shape[:2], *sizes]
+    return x.new_zeros(math.prod(shape)).scatter(0, indices.flatten(), x.flatten()).reshape(shape)

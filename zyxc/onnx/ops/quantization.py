@@ -1,0 +1,136 @@
+"""Ops on quantized integers."""
+
+from zyxc.graph.dtypes import DType
+from zyxc.onnx.ops.axes import along
+from zyxc.onnx.ops.convolution import convolve
+from zyxc.onnx.ops.windows import AutoPad
+from zyxc.onnx.table import op
+from zyxc.tensor.tensor import Tensor
+
+
+def _spread(setting: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """A scale or a zero point, which is one for all of `x`, for each slice or for each block."""
+    if setting.numel() == 1:
+        return setting.reshape(())
+    if block_size:
+        return setting.repeat_interleave(block_size, axis).narrow(axis, 0, x.shape[axis])
+    return along(setting, axis, x.ndim) if setting.ndim == 1 else setting
+
+
+def _centred(x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
+    wide = x.to(DType.I32)
+    return wide if zero is None else wide - _spread(zero, x, axis, block_size).to(DType.I32)
+
+
+def _saturated(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+    whole = steps.to(steps.dtype.accumulator).round()
+    return (whole if zero is None else whole + zero).clamp(*dtype.bounds).to(dtype)
+
+
+@op("QuantizeLinear")
+def quantize(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: DType | None = None,
+    precision: DType | None = None,
+    saturate: int = 1,
+) -> Tensor:
+    working = precision or (scale.dtype if scale.dtype.is_float else DType.F64)
+    steps = x.to(working) / _spread(scale, x, axis, block_size).to(working)
+    if zero is None:
+        return _saturated(steps, None, output_dtype or DType.U8)
+    return _saturated(steps, _spread(zero, x, axis, block_size), zero.dtype)
+
+
+@op("DequantizeLinear")
+def dequantize(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: DType | None = None,
+) -> Tensor:
+    steps = _centred(x, zero, axis, block_size).to(scale.dtype.accumulator)
+    return (steps * _spread(scale, x, axis, block_size)).to(output_dtype or scale.dtype)
+
+
+@op("MatMulInteger")
+def integer_matmul(
+    a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+) -> Tensor:
+    return _centred(a, a_zero, -2) @ _centred(b, b_zero, -1)
+
+
+@op("QLinearMatMul")
+def quantized_matmul(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+) -> Tensor:
+    sums = integer_matmul(a, b, a_zero, b_zero)
+    factor = _spread(a_scale, a, -2).float() * _spread(b_scale, b, -1).float()
+    steps = sums.float() * (factor / _spread(scale, sums, -2).float())
+    return _saturated(steps, _spread(zero, sums, -2), zero.dtype)
+
+
+@op("ConvInteger")
+def integer_convolve(
+    x: Tensor,
+    weight: Tensor,
+    x_zero: Tensor | None = None,
+    weight_zero: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: list[int] | None = None,
+    group: int = 1,
+    kernel_shape: list[int] | None = None,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    return convolve(
+        _centred(x, x_zero, 1),
+        _centred(weight, weight_zero, 0),
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        pads=pads,
+        strides=strides,
+    )
+
+
+@op("QLinearConv")
+def quantized_convolve(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    weight_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: list[int] | None = None,
+    group: int = 1,
+    kernel_shape: list[int] | None = None,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Tensor:
+    operands = _centred(x, x_zero, 1), _centred(weight, weight_zero, 0), bias
+    sums = convolve(
+        *operands, auto_pad=auto_pad, dilations=dilations, group=group, pads=pads, strides=strides
+    )
+    factor = x_scale * _spread(weight_scale, sums, 1) / scale
+    return _saturated(sums.float() * factor, zero, zero.dtype)

@@ -1,0 +1,93 @@
+"""The table of ops. An entry is a function, and its signature says all else about it.
+
+Positional parameters are the op's inputs. One of type `Tensor` is always a tensor; one of type
+`int`, `float`, `bool`, `list[int]` or `Array` is read while tracing; any other comes as it is.
+Keyword parameters are attributes: a `Literal` lists the values that are supported, and a `DType`
+takes ONNX's number for one. Where an input was once an attribute, its parameter takes either.
+A parameter `output_count` gets the number of the node's outputs.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+import types
+import typing
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from zyxc.graph.dtypes import Array
+from zyxc.onnx.values import as_array, as_tensor
+from zyxc.tensor.tensor import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+OLDEST_OPSET = 7
+NEWEST_OPSET = 29  # whose specification the table has been checked against
+
+_READERS: dict[Any, Callable[[Any], Any]] = {
+    int: lambda value: int(as_array(value).item()),
+    float: lambda value: float(as_array(value).item()),
+    bool: lambda value: bool(as_array(value).item()),
+    list[int]: lambda value: as_array(value).astype(int).reshape(-1).tolist(),
+    Array: as_array,
+}
+_CONVERTERS = {Tensor: as_tensor, **_READERS}
+
+
+@dataclass(frozen=True)
+class Operator:
+    """The function may return NotImplemented, to leave a node to ONNX's own definition."""
+
+    function: Callable[..., Any]
+    since: int = OLDEST_OPSET  # the first opset in which the op means this
+    folds: bool = True  # whether known inputs make its outputs known
+
+    @functools.cached_property
+    def hints(self) -> dict[str, Any]:
+        """The type of each parameter, None aside."""
+        hints = typing.get_type_hints(self.function)
+        return {name: _without_none(hint) for name, hint in hints.items() if name != "return"}
+
+    @functools.cached_property
+    def _input_hints(self) -> list[Any]:
+        parameters = inspect.signature(self.function).parameters.values()
+        return [self.hints[each.name] for each in parameters if each.kind is not each.KEYWORD_ONLY]
+
+    def _hint_at(self, position: int) -> Any:
+        return self._input_hints[min(position, len(self._input_hints) - 1)]
+
+    def reads(self, position: int) -> bool:
+        """Whether the value of this input is needed while tracing."""
+        return self._hint_at(position) in _READERS
+
+    def apply(self, inputs: Iterable[Any], attributes: dict[str, Any]) -> Any:
+        operands = []
+        for position, value in enumerate(inputs):
+            convert = _CONVERTERS.get(self._hint_at(position))
+            operands.append(convert(value) if convert and value is not None else value)
+        return self.function(*operands, **attributes)
+
+
+OPERATORS: dict[str, list[Operator]] = {}
+
+
+def op(name: str, *, since: int = OLDEST_OPSET, folds: bool = True) -> Callable[[F], F]:
+    """Enter a function as the op `name`, from opset `since` until its next entry."""
+
+    def enter(function: F) -> F:
+        entries = OPERATORS.setdefault(name, [])
+        entries.append(Operator(function, since, folds))
+        entries.sort(key=lambda entry: entry.since)
+        return function
+
+    return enter
+
+
+def _without_none(hint: Any) -> Any:
+    if typing.get_origin(hint) not in (typing.Union, types.UnionType):
+        return hint
+    members = [member for member in typing.get_args(hint) if member is not types.NoneType]
+    return functools.reduce(operator.or_, members)
