@@ -1,5 +1,8 @@
 """A tensor compiler that plans whole training steps from measured kernels."""
 
+import importlib
+import typing
+
 from zyxc import distributed, linalg, nn, optim
 from zyxc.custom.kernel.builder import Kernel
 from zyxc.custom.native import Binary, Source
@@ -31,6 +34,17 @@ from zyxc.tensor.tensor import Tensor
 GradientTape = Tape
 
 end_job_on_uncaught_errors()
+
+if typing.TYPE_CHECKING:
+    from zyxc import onnx as onnx
+else:
+
+    def __getattr__(name):
+        """`zyxc.onnx` needs an extra and is slow to import, so it waits until it is asked for."""
+        if name == "onnx":
+            return importlib.import_module("zyxc.onnx")
+        raise AttributeError(f"module 'zyxc' has no attribute {name!r}")
+
 
 __all__ = [
     "BackendError",

@@ -38,7 +38,8 @@ def outcome_of(name):
     is_random = any(node.op_type in _DRAWS for node in case.model.graph.node)
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ZyxcWarning)
+            warnings.simplefilter("error", ZyxcWarning)
+            warnings.filterwarnings("ignore", "a shape or a branch")
             prepared = backend.prepare(case.model, tune=0)
             for inputs, expected in case.data_sets:
                 outputs = prepared.run(list(map(_plain, inputs)))

@@ -12,6 +12,7 @@ from zyxc.cli import db
 from zyxc.cli.doctor import doctor
 from zyxc.cli.explain import explain
 from zyxc.cli.export import export
+from zyxc.cli.run import run
 from zyxc.cli.train import train
 from zyxc.cli.tune import tune
 from zyxc.errors import ZyxcError
@@ -25,6 +26,7 @@ app.command()(train)
 app.command()(doctor)
 app.command()(explain)
 app.command()(tune)
+app.command()(run)
 app.command()(export)
 app.add_typer(db.app, name="db")
 

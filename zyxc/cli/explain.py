@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from zyxc.cli import display
+from zyxc.cli.feeds import Dimensions, Feeds, Inputs
 from zyxc.cli.targets import Arguments, Limit, Target, freezes_of
 from zyxc.errors import ZyxcError
 from zyxc.files import replacing
@@ -33,14 +34,17 @@ def explain(
         ),
     ] = None,
     limit: Limit = None,
+    inputs: Inputs = None,
+    dimensions: Dimensions = None,
 ) -> None:
-    """Show each plan of a script or a saved tape, and how it was chosen."""
+    """Show each plan of a script, a saved tape or an ONNX model, and how it was chosen."""
     if tune is not None:
         tune = Options.resolve(tune=tune).tune
     if html:  # The script may run for long, and may change the working folder.
         html = _checked(html.resolve(), target)
+    feeds = Feeds(inputs, dimensions)
     with noting_every_tape():
-        freezes = freezes_of(target, arguments or (), tune=tune, limit=limit)
+        freezes = freezes_of(target, arguments or (), tune=tune, limit=limit, feeds=feeds)
     plans = [Findings(each.program, each.options, each.plan, each.place) for each in freezes]
     if html is None:
         print("\n\n".join(map(text, plans)))

@@ -12,6 +12,7 @@ from typer import Option
 from zyxc import settings
 from zyxc.backends.c.toolchain import find_toolchain
 from zyxc.cli import display
+from zyxc.cli.feeds import Dimensions, Feeds, Inputs
 from zyxc.cli.targets import Arguments, Freeze, Limit, Target, freezes_of
 from zyxc.errors import ZyxcError
 from zyxc.export.folder import Destination
@@ -45,6 +46,8 @@ def export(
     ] = None,
     force: Annotated[bool, Option("--force", help="Replace the files of that name.")] = False,
     limit: Limit = None,
+    inputs: Inputs = None,
+    dimensions: Dimensions = None,
 ) -> None:
     """Write a CPU plan as C source, a header and a weights file that build with cc alone."""
     # The script may run for long, and may change the working folder.
@@ -55,8 +58,9 @@ def export(
     if tune is not None:
         tune = Options.resolve(tune=tune).tune
 
+    budget, feeds = None if tune is None else 0, Feeds(inputs, dimensions)
     with noting_requests() as requests:
-        freezes = freezes_of(target, arguments or (), tune=None if tune is None else 0, limit=limit)
+        freezes = freezes_of(target, arguments or (), tune=budget, limit=limit, feeds=feeds)
     steps = _steps(requests, freezes)
     if not steps:
         raise ZyxcError(f"{target} only realizes tapes; export needs Tape.freeze or @zyxc.jit")

@@ -1,4 +1,4 @@
-"""What `tune` and `explain` work on: the freezes that a saved tape or a script makes."""
+"""What `tune` and `explain` work on: the freezes that a tape, a model or a script makes."""
 
 from __future__ import annotations
 
@@ -14,13 +14,16 @@ from typing import Annotated, NamedTuple
 from typer import Argument, Option
 
 import zyxc
+from zyxc.cli.feeds import Feeds
 from zyxc.errors import ZyxcError
 from zyxc.graph.program import Program
 from zyxc.plan import Options, Plan
 from zyxc.plan.hooks import Planner, intercepting
 from zyxc.plan.rulebook import Rulebook
 
-Target = Annotated[Path, Argument(metavar="TARGET", help="A saved tape or a Python script.")]
+Target = Annotated[
+    Path, Argument(metavar="TARGET", help="A saved tape, an ONNX file or a Python script.")
+]
 Arguments = Annotated[
     list[str] | None, Argument(metavar="[-- ARGUMENTS]", help="Passed on to the script.")
 ]
@@ -50,12 +53,16 @@ def freezes_of(
     *,
     tune: float | None = None,
     limit: int | None = None,
+    feeds: Feeds | None = None,
 ) -> list[Freeze]:
-    """Load the tape or run the script, and give its distinct freezes in order: one at least.
+    """Load the file or run the script, and give its distinct freezes in order: one at least.
 
     `tune` replaces the target's own budgets while it runs. A script is ended after `limit`
-    freezes, and what it prints goes to standard error.
+    freezes, and what it prints goes to standard error. `feeds` are for an ONNX model.
     """
+    is_model, feeds = _is_onnx(target), feeds or Feeds()
+    if any(feeds) and not is_model:
+        raise ZyxcError(f"--input and --dim are for ONNX models, and {target} is none")
     found: dict[object, Freeze] = {}
 
     def collect(planner: Planner, program: Program, options: Options) -> Plan:
@@ -64,15 +71,17 @@ def freezes_of(
         place = _place(traceback.extract_stack(), target)
         freeze = Freeze(program, options, plan, place, Rulebook.in_force())
         found.setdefault((program, options.device, options.disable), freeze)
-        if len(found) == limit:
+        if len(found) == limit or is_model:  # A model need not run on stand-in inputs.
             raise _Enough
         return plan
 
     with intercepting(collect), contextlib.suppress(_Enough):
-        if _is_script(target):
+        if not is_model and _is_script(target):
             _run(target, arguments)
         elif arguments:
             raise ZyxcError(f"{target} is no script, so it takes no arguments; got {arguments[0]}")
+        elif is_model:
+            _call(target, feeds)
         else:
             zyxc.load(target)
     if not found:
@@ -81,6 +90,22 @@ def freezes_of(
             "function under @zyxc.jit"
         )
     return list(found.values())
+
+
+def _is_onnx(target: Path) -> bool:
+    """A model opens with its IR version, and a saved tape with a length of under 4 GiB."""
+    with target.open("rb") as file:
+        start = file.read(8)
+    return target.suffix.lower() == ".onnx" or (start.startswith(b"\x08") and any(start[4:]))
+
+
+def _call(target: Path, feeds: Feeds) -> None:
+    model = zyxc.onnx.load(target)
+    try:
+        model.forward(**feeds.completed(model))
+    except (IndexError, ValueError, ZeroDivisionError) as error:
+        raise ZyxcError(f"{target}: {error}") from None
+    raise ZyxcError(f"{target} has no single plan, since values decide its shapes or branches")
 
 
 def _is_script(target: Path) -> bool:

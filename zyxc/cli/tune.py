@@ -16,6 +16,7 @@ from typer import BadParameter, Exit, Option
 from zyxc.autotune_db import Store
 from zyxc.backends.devices import backend_for
 from zyxc.cli import display, farm
+from zyxc.cli.feeds import Dimensions, Feeds, Inputs
 from zyxc.cli.targets import Arguments, Freeze, Limit, Target, freezes_of
 from zyxc.errors import BackendError
 from zyxc.plan import Plan, plan_for
@@ -40,6 +41,8 @@ def tune(
         float, Option(metavar="SECONDS", callback=_positive, help="Time for all the freezes.")
     ] = 60,
     limit: Limit = None,
+    inputs: Inputs = None,
+    dimensions: Dimensions = None,
     storage: farm.Storage = None,
     study: farm.StudyName = None,
     wait: farm.Wait = None,
@@ -48,13 +51,13 @@ def tune(
     """Search for faster plans, carrying on from the trials on record."""
     if (storage is None) != (study is None):
         raise BadParameter("--storage and --study go together.")
-    console = display.open_console()
+    console, feeds = display.open_console(), Feeds(inputs, dimensions)
     try:
         if storage is None or study is None:
-            _tune_all(console, _tunable(console, target, arguments or (), limit), budget)
+            _tune_all(console, _tunable(console, target, arguments or (), limit, feeds), budget)
             return
         with farm.joined(console, storage, study, timeout) as member:
-            freezes = _tunable(console, target, arguments or (), limit)
+            freezes = _tunable(console, target, arguments or (), limit, feeds)
             for freeze in freezes:  # The script may have chosen a cache of its own.
                 member.keep_records_in(freeze.options.settings.cache)
             member.exchange()
@@ -67,9 +70,9 @@ def tune(
 
 
 def _tunable(
-    console: Console, target: Path, arguments: Sequence[str], limit: int | None
+    console: Console, target: Path, arguments: Sequence[str], limit: int | None, feeds: Feeds
 ) -> list[Freeze]:
-    found = freezes_of(target, arguments, tune=0, limit=limit)
+    found = freezes_of(target, arguments, tune=0, limit=limit, feeds=feeds)
     # The quickest go first, so that what they leave of their time passes to those that need it.
     waiting = sorted((f for f in found if f.plan.basis), key=lambda freeze: freeze.plan.seconds)
     if not waiting:

@@ -118,7 +118,11 @@ def _call(step: Instruction, x: Node, *others: Node) -> Node | None:
         is_fit = not others and axis < len(x.shape) and not x.dtype.is_half
         return build.call(routine, [x], x.shape, DType.I64, axis) if is_fit else None
     *batch, rows, columns = x.shape
-    if rows != columns or x.dtype not in (DType.F32, DType.F64):
+    if x.dtype not in (DType.F32, DType.F64):
+        return None
+    if routine in ("fft", "ifft"):
+        return build.call(routine, [x], x.shape, x.dtype) if rows and columns == 2 else None
+    if rows != columns:
         return None
     tails: dict[str, Shape] = {
         "cholesky": (rows, rows),

@@ -33,7 +33,10 @@ def graph_of(model: ModelProto, path: Path | None) -> Graph:
         raise FormatError("it has no outputs or no opset, so it is cut short or no ONNX model")
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
     reader = _Reader(path, schemas.opsets_of(model.opset_import), functions, Refusals())
-    graph = reader.graph(model.graph)
+    try:
+        graph = reader.graph(model.graph)
+    except UnicodeDecodeError:
+        raise FormatError("a name in it is not text, so it is damaged; get it again") from None
     reader.refusals.raise_any()
     if graph.captured:
         raise FormatError(f"it uses {min(graph.captured)!r}, which nothing in it defines")
@@ -124,7 +127,7 @@ class _Reader:
 
     def _implement(self, step: Step, given: dict[str, AttributeProto], schema: OpSchema) -> None:
         opset = self.opsets[schema.domain]
-        step.operator = _operator(schema)
+        step.operator = operator_for(schema)
         if step.operator:
             self._conform(step, step.operator)
         if schemas.is_defined_by_types(schema):
@@ -196,7 +199,7 @@ class _Reader:
         return graph
 
 
-def _operator(schema: OpSchema) -> Operator | None:
+def operator_for(schema: OpSchema) -> Operator | None:
     """The table's entry for this version of an op."""
     if schema.domain or schema.since_version > NEWEST_OPSET:
         return None

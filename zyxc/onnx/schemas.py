@@ -49,7 +49,7 @@ def check(
         is_required = formal.option == OpSchema.FormalParameterOption.Single
         if not name and is_required and (step.op_type, formal.name) not in _OFTEN_LEFT_OUT:
             raise FormatError(f"{step} lacks its input {formal.name}")
-    declared = schema.attributes
+    declared: dict[str, Any] = schema.attributes
     for name, attribute in declared.items():
         if attribute.required and name not in given:
             raise FormatError(f"{step} lacks its attribute {name}")

@@ -17,7 +17,7 @@ Value: TypeAlias = Tensor | Array
 # Constants of more elements stay tensors, so that a plan may fuse them instead of storing them.
 LARGEST_KNOWN = 4096
 
-DTYPES = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
+DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
 
 
 def type_name(code: int) -> str:

@@ -11,6 +11,8 @@ from zyxc.onnx.table import op
 from zyxc.tensor.handle import with_gradient
 from zyxc.tensor.tensor import Tensor
 
+_LARGEST_F16 = 65504
+
 
 @op("LeakyRelu")
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
@@ -58,11 +60,11 @@ def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
 
 
 def _softmax(x: Tensor, axis: int) -> Tensor:
-    if x.dtype is not DType.F16:
+    # ONNX defines it step by step in the input's type, but a long row's sum would overflow F16.
+    if x.dtype is not DType.F16 or not 0 < x.shape[axis] <= _LARGEST_F16:
         return x.softmax(axis)
-    # ONNX's definition rounds the powers to F16. Their sum stays wide, or it could overflow.
-    powers = (x - x.detach().amax(axis, keepdim=True)).exp().float()
-    return (powers / powers.sum(axis, keepdim=True)).half()
+    powers = (x - x.detach().amax(axis, keepdim=True)).exp()
+    return powers / powers.sum(axis, keepdim=True)
 
 
 def log_softmax_over(x: Tensor, axes: list[int] | None = None) -> Tensor:

@@ -86,7 +86,7 @@ def _tap_counts(axis: Axis, slide: Slide, counts_padding: int) -> Array:
     end = axis.length + axis.after if counts_padding else axis.length
     starts = np.arange(slide.windows)[:, None] * axis.stride - axis.before
     places = starts + np.arange(axis.taps) * axis.dilation
-    return np.count_nonzero((first <= places) & (places < end), axis=1)
+    return np.asarray(((first <= places) & (places < end)).sum(1))
 
 
 @op("LpPool")

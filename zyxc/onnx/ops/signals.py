@@ -14,7 +14,7 @@ from zyxc.tensor.tensor import Tensor
 def _complex_transform(x: Tensor, is_inverse: bool) -> Tensor:
     def rule(g: Tensor, *_: Tensor) -> list[Tensor]:
         opposite = _complex_transform(g, not is_inverse)
-        return [opposite / x.shape[-2] if is_inverse else opposite * x.shape[-2]]
+        return [opposite / g.shape[-2] if is_inverse else opposite * g.shape[-2]]
 
     result = build.call("ifft" if is_inverse else "fft", [node_of(x)], x.shape, x.dtype)
     return with_gradient(wrap(result), [x], rule)
@@ -86,8 +86,8 @@ def mel_weights(
     output_datatype: DType = DType.F32,
 ) -> Value:
     """A triangle for each band, between the bins of its neighbours' centres."""
-    ends = np.log10(1 + np.array([lowest, highest]) / 700)
-    hertz = 700 * (10 ** np.linspace(*ends, bands + 2, endpoint=False) - 1)
+    low, high = np.log10(1 + np.array([lowest, highest]) / 700)
+    hertz = 700 * (10 ** np.linspace(low, high, bands + 2, endpoint=False) - 1)
     edges: Array = (length + 1) * hertz // rate
     left, centre, right = edges[:-2], edges[1:-1], edges[2:]
     bins = np.arange(length // 2 + 1)[:, None]

@@ -1,0 +1,172 @@
+"""Files that are damaged, that point elsewhere, or that need what zyxc lacks."""
+
+import os
+
+import numpy as np
+import onnx
+import pytest
+
+import zyxc
+from tests.onnx.models import floats, of_one_node, parsed
+from zyxc import FormatError
+from zyxc.onnx import UnsupportedError
+
+WEIGHT = floats(5)
+SCALED = "f (float[5] x) => (float[5] y) { y = Mul(x, w) }"
+
+
+def save_with_external(path, location, **entries):
+    model = parsed(SCALED, w=WEIGHT)
+    (tensor,) = model.graph.initializer
+    tensor.ClearField("raw_data")
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in {"location": location, **entries}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+def weight_in(path):
+    return zyxc.onnx.load(path)(x=[1] * 5)[0].tolist()
+
+
+def test_external_data_as_onnx_writes_it(tmp_path):
+    model = parsed(SCALED, unused=floats(9), w=WEIGHT)
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    assert weight_in(str(tmp_path / "m.onnx")) == WEIGHT.tolist()
+
+
+@pytest.mark.parametrize("location", ["data/w.bin", "./data/w.bin", "data\\w.bin"])
+def test_external_data_in_a_subfolder(tmp_path, location):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/w.bin").write_bytes(b"abc" + WEIGHT.tobytes())
+    assert weight_in(save_with_external(tmp_path / "m.onnx", location, offset=3)) == WEIGHT.tolist()
+
+
+def test_a_model_and_its_data_may_be_links_to_blobs(tmp_path):
+    save_with_external(tmp_path / "blobs/1f", "w.bin")
+    WEIGHT.tofile(tmp_path / "blobs/2e")
+    (snapshot := tmp_path / "snapshots/main").mkdir(parents=True)
+    (snapshot / "m.onnx").symlink_to("../../blobs/1f")
+    (snapshot / "w.bin").symlink_to("../../blobs/2e")
+    assert weight_in(snapshot / "m.onnx") == WEIGHT.tolist()
+
+
+@pytest.mark.parametrize(
+    "location", ["../other", "a/../../other", "..\\other", "{}/other", "link", "up/other"]
+)
+def test_external_data_outside_the_folder_is_refused(tmp_path, location):
+    WEIGHT.tofile(tmp_path / "other")
+    path = save_with_external(tmp_path / "model/m.onnx", location.format(tmp_path))
+    (tmp_path / "model/link").symlink_to("../other")
+    (tmp_path / "model/up").symlink_to("..")
+    with pytest.raises(FormatError, match="outside the model's folder"):
+        zyxc.onnx.load(path)
+
+
+@pytest.mark.parametrize(
+    ("location", "entries", "message"),
+    [
+        ("gone", {}, "'gone' is missing"),
+        ("pipe", {}, "'pipe' is missing"),
+        ("w", {"offset": 4}, "has only 20"),
+        ("w", {"offset": -4}, "is damaged"),
+        ("w", {"offset": "four"}, "is damaged"),
+        ("w", {"length": 8}, "needs 20 bytes"),
+    ],
+)
+def test_external_data_that_does_not_fit(tmp_path, location, entries, message):
+    WEIGHT.tofile(tmp_path / "w")
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(FormatError, match=message):
+        zyxc.onnx.load(save_with_external(tmp_path / "m.onnx", location, **entries))
+
+
+def test_a_file_cut_anywhere_is_a_format_error(tmp_path):
+    whole = of_one_node("Relu", 14, [WEIGHT])[0].SerializeToString()
+    for length in range(len(whole)):
+        (tmp_path / "m.onnx").write_bytes(whole[:length])
+        with pytest.raises(FormatError, match=r"m\.onnx: "):
+            zyxc.onnx.load(tmp_path / "m.onnx")
+
+
+def test_a_changed_byte_loads_or_is_reported(tmp_path):
+    text = """f (float[n, 5] x) => (float[n, 5] y) {
+        half = Constant<value = float {0.5}>()
+        p = Mul(x, w)
+        q = Gelu<approximate="tanh">(p)
+        y = Add(q, half)
+    }"""
+    whole, reported = parsed(text, w=WEIGHT).SerializeToString(), 0
+    for at in range(len(whole)):
+        for flip in (0x01, 0x08, 0x80):
+            (tmp_path / "m.onnx").write_bytes(
+                whole[:at] + bytes([whole[at] ^ flip]) + whole[at + 1 :]
+            )
+            try:
+                zyxc.onnx.load(tmp_path / "m.onnx")
+            except (FormatError, UnsupportedError):
+                reported += 1
+    assert reported > len(whole)
+
+
+def test_a_pointer_of_git_lfs_is_recognized(tmp_path):
+    (tmp_path / "m.onnx").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\n")
+    with pytest.raises(FormatError, match="git lfs pull"):
+        zyxc.onnx.load(tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ("y = Add(x, z)", "uses 'z', which nothing in it defines"),
+        ("y = Add(x)", "cannot have 1 inputs"),
+        ("y = Concat(x)", "lacks its attribute axis"),
+        ("y = Softmax<axis=1.0>(x)", "needs INT as its attribute axis"),
+        ("z = Neg(y) y = Neg(z)", "cycle"),
+        ("y = Neg(x) y = Abs(x)", "defines 'y' a second time"),
+    ],
+)
+def test_a_graph_that_makes_no_sense(nodes, message):
+    with pytest.raises(FormatError, match=message):
+        zyxc.onnx.load(parsed(f"f (float[2] x) => (float[2] y) {{ {nodes} }}"))
+
+
+def test_all_that_is_unsupported_is_in_one_message():
+    model = parsed("""f (float[2] x, bool c, int64[2] i, string s) => (float[2] y) {
+        a = own.Mystery(x)
+        b = own.Mystery(a)
+        d = Relu<leak=1>(b)
+        e = ScatterElements<reduction="mul">(d, i, x)
+        g = Cast<to=17>(e)
+        y = If(c) <
+            then_branch = yes () => (float[2] p) { p = RandomNormalLike<seed=1.0>(x) },
+            else_branch = no () => (float[2] q) { q = ImageDecoder(x) }>
+    }""")
+    with pytest.raises(UnsupportedError) as refusal:
+        zyxc.onnx.load(model)
+    for part in (
+        "the element type STRING",
+        "the op own.Mystery (2 times)",
+        "the attribute leak of Relu",
+        "ScatterElements with reduction='mul'",
+        "Cast with to=FLOAT8E4M3FN",
+        "the attribute seed of RandomNormalLike",
+        "the op ImageDecoder",
+    ):
+        assert part in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "opset", "message"),
+    [
+        ("Resize", 10, "Resize as it is in opset 10"),
+        ("Add", 6, "Add as it is in opset 6"),
+        ("BitwiseAnd", 17, "BitwiseAnd in opset 17"),
+        ("Add", 999, "opset 999"),
+    ],
+)
+def test_an_op_is_refused_in_an_opset_that_the_table_lacks(op_type, opset, message):
+    with pytest.raises(UnsupportedError, match=message):
+        zyxc.onnx.load(of_one_node(op_type, opset, [np.ones(2, np.float32)] * 2)[0])
