@@ -61,6 +61,7 @@ def trials_in(cache):
 
 
 def test_three_workers_tune_one_tape_and_one_is_killed(server, database, tmp_path, monkeypatch):
+    monkeypatch.setenv("ZYXC_THREADS", "2")  # The number of schedules depends on it.
     tape = save_tape(tmp_path / "step.zyxc", 300, 500, 700, 900)
     (tmp_path / "worker.py").write_text(WORKER)
     options = ["--storage", server.url(database), "--study", "nightly", "--timeout", "600"]
@@ -96,6 +97,7 @@ def test_three_workers_tune_one_tape_and_one_is_killed(server, database, tmp_pat
     made = [int(re.search(r"After (\d+) trials", output(name))[1]) for name in ("first", "second")]
     repeated = 1 + len(on_record) - len(set(map(repr, on_record)))  # with the one that was cut off
     assert sum(made) + len(victims) <= len(on_record) and repeated < 0.1 * len(on_record)
+    assert "[I " not in output("first") + output("second")  # Optuna's own log
     print(f"{len(on_record)} trials, {made} by the survivors, {repeated} repeated")
 
     monkeypatch.delenv("ZYXC_TUNE")

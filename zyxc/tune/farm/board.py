@@ -190,7 +190,7 @@ def _started(action: Callable[[], T]) -> concurrent.futures.Future[T]:
 
 
 def _quieten_libraries() -> None:
-    """What they log of a failure is reported once, as Lost."""
-    for name in ("optuna.storages", "sqlalchemy.pool", "psycopg"):
+    """They log each step of joining, and failures that are reported as Lost anyway."""
+    for name in ("optuna.storages", "optuna.study", "sqlalchemy.pool", "psycopg"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
