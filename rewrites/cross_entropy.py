@@ -14,9 +14,9 @@ _IGNORED = -100
 
 def register() -> None:
     logits, labels = np.empty((2, 3), np.float32), np.empty(2, np.int64)
-    zyxc.register_pattern("softmax-cross-entropy", _losses, [logits, labels], _kernel)
+    zyxc.register_pattern("softmax-cross-entropy", _losses, [logits, labels], _kernel, "c")
     example = [logits, labels, np.empty(2, np.float32)]
-    zyxc.register_pattern("softmax-cross-entropy/gradient", _with_gradient, example, _kernel)
+    zyxc.register_pattern("softmax-cross-entropy/gradient", _with_gradient, example, _kernel, "c")
 
 
 def _losses(logits: Tensor, labels: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     """Keep the user's cache and settings out of the tests. Workers inherit the same folder."""
     config.addinivalue_line("markers", "gpu: needs a real GPU, and runs only under `-m gpu`")
+    config.addinivalue_line("markers", "unsampled: runs on emulated GPUs whatever the sample")
     if "PYTEST_XDIST_WORKER" in os.environ:
         return
     home = tempfile.TemporaryDirectory(prefix="zyxc-tests-")
@@ -29,8 +30,9 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     def runs(item):
-        device = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-        is_whole = item.nodeid.startswith(_ON_EVERY_DEVICE)
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        device = given.get("backend") or given.get("compiled")
+        is_whole = item.nodeid.startswith(_ON_EVERY_DEVICE) or item.get_closest_marker("unsampled")
         return is_whole or devices.is_sampled(config, device, item.nodeid, _ONE_IN)
 
     config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
@@ -39,6 +41,12 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(params=["reference", "c", *devices.GPUS])
 def backend(request, monkeypatch):
+    return devices.use(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["c", *devices.GPUS])
+def compiled(request, monkeypatch):
+    """The backends that run kernels."""
     return devices.use(request.param, monkeypatch)
 
 

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 import zyxc
-from zyxc import Tensor
+from zyxc import Kernel, Tensor
+from zyxc.rewrites.attention import gpu
 from zyxc.rewrites.attention.backward import backward
 from zyxc.rewrites.attention.forward import forward
-from zyxc.rewrites.attention.tiles import Mask, Variant
+from zyxc.rewrites.attention.operands import Mask, Variant
 
 # A softmax written by hand and scaled_dot_product_attention differ only in rows that a mask hides.
 _VARIANTS = {
@@ -38,15 +39,15 @@ def register() -> None:
             variant = _VARIANTS[suffix]
             dtype = np.float32 if variant.mask is Mask.ADD else np.bool
             mask: list[Any] = [np.empty((2, 3, 5, 5)[-rank:], dtype)] * variant.mask.is_input
-            for ending, reference, kernel, further in (
-                ("", _attention, forward, []),
-                ("/backward", _gradients, backward, [operand]),
+            for ending, reference, further in (
+                ("", _attention, []),
+                ("/backward", _gradients, [operand]),
             ):
                 zyxc.register_pattern(
                     f"{kind}{suffix}{ending}",
                     functools.partial(reference, variant),
                     [0.5, operand, operand, operand, *mask, *further],
-                    functools.partial(kernel, variant),
+                    functools.partial(_kernel, variant),
                     space=space,
                     any_broadcast=True,
                     when=functools.partial(_is_supported, variant),
@@ -77,10 +78,16 @@ def _gradients(variant: Variant, scale: float, *tensors: Tensor) -> list[Tensor]
         return tape.gradient((result * upstream).sum(), operands[:3])
 
 
+def _kernel(variant: Variant, match: Any, **point: int) -> Kernel:
+    kernels = (forward, backward) if match.backend == "c" else (gpu.forward, gpu.backward)
+    return kernels[len(match.outputs) > 1](variant, match, **point)
+
+
 def _is_supported(variant: Variant, match: Any) -> bool:
     """Only heads may be shared among the queries, and a mask has an entry for each key."""
     q, k, v, *others = (each.shape for each in match.inputs)
     fits = q[:-3] == k[:-3] and k[:-1] == v[:-1] and q[-3] % k[-3] == 0
+    fits &= match.backend == "c" or gpu.has_room(match)
     if variant.mask.is_input:
         *leading, keys = others.pop(0)
         fits &= keys == k[-2] and all(own in (1, n) for own, n in zip(leading, q, strict=False))
@@ -89,6 +96,8 @@ def _is_supported(variant: Variant, match: Any) -> bool:
 
 def _seconds(variant: Variant, match: Any) -> float:
     """From a count of the kernel's vector operations."""
+    if match.backend != "c":
+        return gpu.seconds(variant, match)
     q, k, v = (each.shape for each in match.inputs[:3])
     (*heads, queries, width), keys, lanes = q, k[-2], match.vector_bytes // 4
     is_backward = len(match.outputs) > 1

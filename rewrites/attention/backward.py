@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from zyxc import Kernel
-from zyxc.rewrites.attention.tiles import Matrix, Tiles, Variant
+from zyxc.rewrites.attention.operands import Matrix, Variant
+from zyxc.rewrites.attention.tiles import Tiles
 
 
 def backward(variant: Variant, match: Any, vectors: int, keys_per_block: int) -> Kernel:

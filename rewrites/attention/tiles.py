@@ -1,4 +1,4 @@
-"""The steps that attention's two kernels share.
+"""The steps that attention's two kernels for the CPU share.
 
 A group works on one block of queries at a time, which lie side by side in the lanes of a few
 vectors. Scores are therefore held as (key, query): the softmax never crosses lanes, and keys and
@@ -7,68 +7,15 @@ values are read where they are, one number at a time, whatever their sizes.
 
 from __future__ import annotations
 
-import enum
 import functools
 import math
 import platform
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-from zyxc import DType, Kernel
-
-# Two vectors whose squares sum to less than this have a finite product, with room to spare.
-_TAME = 1e30
-
-
-class Mask(enum.Enum):
-    NONE = enum.auto()
-    CAUSAL = enum.auto()
-    KEEP = enum.auto()  # Bool, true where attention is allowed
-    FILL = enum.auto()  # Bool, true where it is not
-    ADD = enum.auto()
-
-    @property
-    def is_input(self) -> bool:
-        return self not in (Mask.NONE, Mask.CAUSAL)
-
-
-class Variant(NamedTuple):
-    mask: Mask
-    spares_hidden_rows: bool = False  # a query that may attend to nothing gives zeros, not NaN
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """The last two axes of an array at one position of the others, from the element `origin`."""
-
-    array: Any
-    position: tuple[Any, ...] = ()
-    origin: tuple[Any, Any] = (0, 0)
-    is_transposed: bool = False
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.array.shape[-2:])
-
-    @property
-    def transposed(self) -> Matrix:
-        return replace(self, is_transposed=not self.is_transposed)
-
-    def at(self, row: Any, column: Any = 0) -> Matrix:
-        return replace(self, origin=self._subscripts((row, column))[-2:])
-
-    def __getitem__(self, at: tuple[Any, Any]) -> Any:
-        return self.array[self._subscripts(at)]
-
-    def __setitem__(self, at: tuple[Any, Any], value: Any) -> None:
-        self.array[self._subscripts(at)] = value
-
-    def _subscripts(self, at: tuple[Any, Any]) -> tuple[Any, ...]:
-        (row, column), (top, left) = at[::-1] if self.is_transposed else at, self.origin
-        if isinstance(column, slice):
-            return *self.position, top + row, slice(left + column.start, left + column.stop)
-        return *self.position, top + row, left + column
+from zyxc import DType
+from zyxc.rewrites.attention.operands import Mask, Matrix, Operands, Variant
 
 
 @dataclass(frozen=True)
@@ -86,18 +33,10 @@ class PerQuery:
             self[column].assign(value)
 
 
-class Tiles:
-    """Declares the kernel's parameters: q, k, v, any mask, and whatever else the match has."""
-
+class Tiles(Operands):
     def __init__(self, match: Any, variant: Variant, vectors: int, keys_per_block: int) -> None:
-        self.kernel = kernel = Kernel()
-        self.inputs = [kernel.input(each.shape, each.dtype) for each in match.inputs]
-        self.outputs = [kernel.output(each.shape, each.dtype) for each in match.outputs]
-        self.variant, (self.scale,) = variant, match.scalars
-        self.may_hide = variant.mask not in (Mask.NONE, Mask.ADD)
-        *self.heads, self.queries, self.width = self.inputs[0].shape
-        self.keys, self.value_width = self.inputs[2].shape[-2:]
-        lanes = kernel.lanes
+        super().__init__(match, variant)
+        lanes = self.kernel.lanes
         self.vectors = min(vectors, -(-self.queries // lanes))
         self.block = self.vectors * lanes
         self.columns = self.slices(self.block)
@@ -114,11 +53,6 @@ class Tiles:
     def local(self, rows: int) -> Matrix:
         """Memory with a column for each query of the block."""
         return Matrix(self.kernel.local((rows, self.block)))
-
-    def matrix(self, array: Any, head: Sequence[Any]) -> Matrix:
-        """An axis shorter than that of the queries is shared by neighbouring heads."""
-        sizes = zip(head, self.heads, array.shape, strict=False)
-        return Matrix(array, tuple(at // (heads // own) for at, heads, own in sizes))
 
     def whole_tiles(self, keys: Any) -> Any:
         return (keys + (self.rows - 1)) // self.rows * self.rows
@@ -214,7 +148,7 @@ class Tiles:
         for row in kernel.range(rows):
             for total, column in zip(sums, columns, strict=True):
                 total.assign(kernel.fma(vector := matrix[row, column], vector, total))
-        return sum(total.sum() for total in sums) < _TAME / max(1.0, abs(self.scale))
+        return self.are_tame(sum(total.sum() for total in sums))
 
     def stop(self, may_skip: Any) -> Any:
         """Where the block may stop, since all later keys are hidden from it.
@@ -286,8 +220,3 @@ class Tiles:
                 scores[key, column] = power = (scores[key, column] - shifts[column]).exp()
                 sums[column] += power
         return sums
-
-    def share(self, total: Any) -> Any:
-        if self.variant.spares_hidden_rows:
-            return self.kernel.where(total == 0, 0.0, 1 / total)
-        return 1 / total

@@ -1,13 +1,19 @@
 """Pieces under random legal schedules for a GPU, checked against the interpreter."""
 
+import collections
 import dataclasses
 import random
 
+import numpy as np
+
 from tests.kernel.pieces import piece_of, random_schedule
 from zyxc.backends.executable import Executable
+from zyxc.backends.gpu import platforms
+from zyxc.backends.gpu.memory import Block
 from zyxc.kernel.generator import Generator
 from zyxc.kernel.listing import verify
 from zyxc.tune.bench import Bench, Rejected, forms_of
+from zyxc.tune.oracle import examples_for
 
 
 def drawn(backend, names, seed):
@@ -35,3 +41,25 @@ def faults(backend, names, seed):
         except Rejected as rejection:
             found.append(f"{title}: {rejection.verdict.value}, {rejection.detail}")
     return found
+
+
+def run_alone(backend, names, seed):
+    """Each argument in an allocation of just its size, so that a simulator sees any overrun."""
+    device = platforms.opened(backend.device)
+
+    def exact_block(nbytes):
+        with device.driver() as driver:
+            return Block(driver.allocate(max(4, nbytes)), nbytes, collections.deque())
+
+    device.block = exact_block
+    for title, piece, executable in drawn(backend, names, seed):
+        runner, example = backend.load(executable), examples_for(piece.program, False)[0]
+        for slot, (array, layout) in enumerate(zip(example.inputs, piece.layouts, strict=False)):
+            runner.bind(slot, array.transpose(layout).copy())
+        outputs = [
+            np.asarray(found)
+            .reshape([found.shape[at] for at in order])
+            .transpose(np.argsort(order))
+            for found, order in zip(runner.run(), piece.layouts[len(example.inputs) :], strict=True)
+        ]
+        assert example.mismatch(outputs) is None, title

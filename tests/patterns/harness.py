@@ -28,7 +28,7 @@ def forced(*names):
 def freeze(function, arrays, **options):
     inputs = [Tensor(array) for array in arrays]
     with zyxc.Tape(inputs) as tape:
-        return tape.freeze(function(tape, *inputs), **({"device": "c"} | options))
+        return tape.freeze(function(tape, *inputs), **options)
 
 
 def patterns_in(frozen):

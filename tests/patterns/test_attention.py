@@ -12,7 +12,7 @@ from zyxc.backends.executable import Form
 from zyxc.custom.implementation import Match
 from zyxc.rewrites.attention.backward import backward
 from zyxc.rewrites.attention.forward import forward
-from zyxc.rewrites.attention.tiles import Mask, Variant
+from zyxc.rewrites.attention.operands import Mask, Variant
 
 INF = math.inf
 
@@ -80,8 +80,8 @@ def spoiled(arrays):
             yield [*arrays[:at], changed, *arrays[at + 1 :]]
 
 
-@pytest.mark.parametrize("is_causal", [False, True])
-def test_values_at_odd_sizes_with_nan_and_infinity(is_causal):
+@pytest.mark.parametrize("is_causal", [False, pytest.param(True, marks=pytest.mark.unsampled)])
+def test_values_at_odd_sizes_with_nan_and_infinity(compiled, is_causal):
     arrays = operands()
     name = "attention/causal" if is_causal else "attention"
     frozen, reference = both_ways(name, sdpa(is_causal=is_causal), arrays)
@@ -91,7 +91,7 @@ def test_values_at_odd_sizes_with_nan_and_infinity(is_causal):
     assert first == second
 
 
-def test_scores_that_overflow_reach_the_keys_that_are_skipped():
+def test_scores_that_overflow_reach_the_keys_that_are_skipped(compiled):
     arrays = operands()
     frozen, reference = both_ways("attention/causal", sdpa(is_causal=True), arrays)
     arrays[1][0, 0, 0] = arrays[2][0, 0, 0] = 1e25
@@ -110,7 +110,7 @@ def test_scores_that_overflow_reach_the_keys_that_are_skipped():
         ("attention/masked", (2, 1, 1, 75)),
     ],
 )
-def test_masks_with_hidden_rows_and_blocks(name, shape):
+def test_masks_with_hidden_rows_and_blocks(compiled, name, shape):
     random = np.random.default_rng(1).random(shape) < 0.7
     late, early, hidden_row = random.copy(), random.copy(), random.copy()
     late[..., :70], late[..., -1] = False, True
@@ -124,7 +124,7 @@ def test_masks_with_hidden_rows_and_blocks(name, shape):
         assert_agree(frozen, reference, inputs)
 
 
-def test_scores_far_below_zero():
+def test_scores_far_below_zero(compiled):
     arrays = [*operands((1, 1), 1, 2, 1, 2), np.full((1, 2), -7e4, np.float32)]
     arrays[1][:], arrays[3][:] = 0, np.eye(2)
     frozen, _ = both_ways("attention/biased", sdpa(), arrays)
@@ -164,9 +164,10 @@ def test_written_by_hand(name, attention):
         ("attention/flat/causal", causal_by_hand, {"heads": (3,), "queries": 70, "keys": 19}),
         ("attention", sdpa(enable_gqa=True), {"heads": (2, 4), "shared": (2, 2)}),
         ("attention", sdpa(), {"shared": (2, 1), "queries": 1, "keys": 3}),
+        ("attention", sdpa(), {"heads": (1, 2), "width": 128, "value_width": 128}),
     ],
 )
-def test_other_shapes(name, attention, sizes):
+def test_other_shapes(compiled, name, attention, sizes):
     arrays = operands(**sizes)
     assert_agree(*both_ways(name, attention, arrays), arrays)
 

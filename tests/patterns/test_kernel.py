@@ -9,6 +9,7 @@ import pytest
 import zyxc
 from tests.patterns.harness import freeze, normal, patterns_in
 from zyxc import DType, Kernel, Tensor
+from zyxc.backends.devices import canonical_device
 from zyxc.custom.kernel.builder import finished
 from zyxc.custom.kernel.compiled import Compiled
 from zyxc.kernel.listing import listing, verify
@@ -20,7 +21,10 @@ SCHEDULES = [
 
 
 def results(kernel, *arrays):
-    """The output under each schedule."""
+    """The output under each schedule. A GPU has only one."""
+    if canonical_device(None) != "c":
+        yield kernel.compile()(*map(Tensor, arrays)).numpy()
+        return
     for schedule in SCHEDULES:
         verify(finished(kernel).on_cpu(schedule))
         yield Compiled(finished(kernel), schedule)(*map(Tensor, arrays)).numpy()
@@ -50,8 +54,11 @@ def tiled_matmul(rows, depth, columns, tile):
     return kernel
 
 
-@pytest.mark.parametrize("sizes", [(32, 48, 16, 16), (37, 29, 45, 20), (3, 2, 5, 1)])
-def test_tiled_matmul(sizes):
+@pytest.mark.parametrize(
+    "sizes", [(32, 48, 16, 16), (37, 29, 45, 20), (3, 2, 5, 1), (41, 9, 50, 40)]
+)
+@pytest.mark.unsampled
+def test_tiled_matmul(compiled, sizes):
     a, b = normal(sizes[:2], sizes[1:3])
     for found in results(tiled_matmul(*sizes), a, b):
         np.testing.assert_allclose(found, a @ b, atol=1e-4)
@@ -64,7 +71,8 @@ def test_threads_run_in_lanes():
 
 
 @pytest.mark.parametrize("is_unrolled", [False, True])
-def test_tree_reduction(is_unrolled):
+@pytest.mark.unsampled
+def test_tree_reduction(compiled, is_unrolled):
     kernel = Kernel()
     x, sums = kernel.input((5, 1000), DType.I32), kernel.output(5, DType.I32)
     partial = kernel.local(64, DType.I32)
@@ -83,7 +91,8 @@ def test_tree_reduction(is_unrolled):
         assert found.tolist() == data.sum(1).tolist()
 
 
-def test_every_kind_of_value_survives_a_barrier():
+@pytest.mark.unsampled
+def test_every_kind_of_value_survives_a_barrier(compiled):
     kernel = Kernel()
     x, picks, y = kernel.input((6, 3)), kernel.input(6, DType.I64), kernel.output((2, 6, 3))
     shared = kernel.local(6)
@@ -103,7 +112,8 @@ def test_every_kind_of_value_survives_a_barrier():
         np.testing.assert_allclose(found, [once, 2 * once], atol=1e-5)
 
 
-def test_operators_agree_with_tensors():
+@pytest.mark.unsampled
+def test_operators_agree_with_tensors(compiled):
     def floats(x, y):
         z = (x - y) * 2 / (1.5 + abs(y)) + x.exp() - (x * x + 1).log().sqrt() + x.floor()
         return z + x.sin() * y.cos() + x.tanh().maximum(y.erf()).minimum(0.5) - -x.clamp(-1, 0.5)
@@ -126,7 +136,8 @@ def test_operators_agree_with_tensors():
             np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
 
 
-def test_vectors_halves_and_several_outputs():
+@pytest.mark.unsampled
+def test_vectors_halves_and_several_outputs(compiled):
     kernel = Kernel()
     x = kernel.input((2, 3), DType.F16)
     flipped, peak = kernel.output((3, 2), DType.BF16), kernel.output(())
@@ -138,6 +149,30 @@ def test_vectors_halves_and_several_outputs():
             peak[()] = 7.0
     found = kernel.compile()(Tensor([[-3, -1, -2], [4, 5, 6]], DType.F16))
     assert [each.float().tolist() for each in found] == [[[-3, 5], [-1, 6], [-2, 7]], -1]
+
+
+@pytest.mark.unsampled
+@pytest.mark.parametrize("size", [24, 30_000])
+def test_thread_ranges_of_several_sizes_with_work_of_the_group_between(compiled, size):
+    kernel = Kernel()
+    x, y = kernel.input((3, 24)), kernel.output((3, 4))
+    shared = kernel.local(size)
+    for row in kernel.groups(3):
+        for down, across in kernel.threads(4, 6):
+            shared[down * 6 + across] = x[row, down * 6 + across]
+        shared[0] += shared[23]
+        for part in kernel.threads(4):
+            total = kernel.variable(0.0)
+            for at in kernel.range(6):
+                total += shared[part * 6 + at]
+            kernel.barrier()
+            shared[part] = total
+            kernel.barrier()
+            y[row, part] = shared[3 - part] - total
+    (data,) = normal((3, 24))
+    sums = data.reshape(3, 4, 6).sum(2) + np.outer(data[:, 23], [1, 0, 0, 0])
+    for found in results(kernel, data):
+        np.testing.assert_allclose(found, sums[:, ::-1] - sums, atol=1e-5)
 
 
 def test_as_a_pattern_it_is_tuned(empty_cache):

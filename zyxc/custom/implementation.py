@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from zyxc.backends.executable import Form, Routine
 from zyxc.backends.protocol import Backend
+from zyxc.kernel.gpu.target import GpuTarget
 from zyxc.kernel.template import Schedule
+
+_GPU_VECTOR_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -18,8 +21,21 @@ class Match:
     inputs: tuple[Form, ...]  # each has a shape and a dtype
     outputs: tuple[Form, ...]
     scalars: tuple[float, ...]
-    threads: int
+    threads: int  # of the CPU's pool, or the most in one of a GPU's groups
     vector_bytes: int
+    backend: str = "c"
+    units: int = 1  # a GPU's, each of which runs whole groups
+    local_bytes: int = 0  # that the threads of a GPU's group can share
+
+
+def match_on(
+    backend: Backend, inputs: Sequence[Form], outputs: Sequence[Form], scalars: Sequence[float]
+) -> Match:
+    place = tuple(inputs), tuple(outputs), tuple(scalars)
+    if isinstance(target := backend.target, GpuTarget):
+        gpu = backend.name, target.units, target.group_bytes
+        return Match(*place, target.group_threads, _GPU_VECTOR_BYTES, *gpu)
+    return Match(*place, target.threads, target.vector_bytes)
 
 
 class Implementation(Protocol):

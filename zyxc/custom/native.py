@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from zyxc.backends.executable import Code, Routine, Workspace
+from zyxc.backends.gpu.printer import ENTRY_POINT
 from zyxc.backends.protocol import Backend
 from zyxc.custom.implementation import Implementation, Match
 from zyxc.errors import BackendError
+from zyxc.kernel.gpu.target import GpuTarget
 from zyxc.kernel.template import Schedule
 
 
@@ -20,25 +24,45 @@ class _Native:
         self,
         workspace: int,
         scratch: int,
-        groups: Sequence[int] | None,
-        threads: Sequence[int] | None,
+        groups: int | Sequence[int] | None,
+        threads: int | Sequence[int] | None,
     ) -> None:
         self.workspace = _byte_count("workspace", workspace)
         self.scratch = _byte_count("scratch", scratch)
-        self.groups = groups
-        self.threads = threads
+        self.groups = _counts("groups", groups)
+        self.threads = _counts("threads", threads)
 
     def _fixed(self, backend: Backend, text: str, symbol: str, library: str | None) -> _Fixed:
-        if self.groups is not None or self.threads is not None:
+        code = Code(text, 1, scratch_bytes=self.scratch, symbol=symbol, library=library)
+        if isinstance(target := backend.target, GpuTarget):
+            code = self._on_grid(code, backend.name, target)
+        elif self.groups or self.threads:
             raise BackendError(
                 f"groups and threads launch a kernel on a GPU, but the backend is {backend.name}, "
                 "where every thread of the pool calls the kernel once; leave them out, or name "
                 "the GPU's backend in register_pattern"
             )
-        code = Code(
-            text, backend.target.threads, scratch_bytes=self.scratch, symbol=symbol, library=library
-        )
+        else:
+            code = replace(code, threads=target.threads)
         return _Fixed(Routine((code,), (Workspace(self.workspace),) if self.workspace else ()))
+
+    def _on_grid(self, code: Code, backend: str, target: GpuTarget) -> Code:
+        if not (self.groups and self.threads):
+            raise BackendError(
+                f"a kernel for {backend} needs groups= and threads=; give both, or if it is "
+                "written for the CPU, pass backend='c' to register_pattern"
+            )
+        if self.scratch:
+            raise BackendError(
+                f"scratch is for the CPU's threads, but the backend is {backend}; declare an "
+                "array in the kernel, or ask for a workspace"
+            )
+        if (count := math.prod(self.threads)) > target.group_threads:
+            raise BackendError(
+                f"threads is {self.threads}, {count} in all, but a group on this device has at "
+                f"most {target.group_threads}, as match.threads says; use more groups instead"
+            )
+        return replace(code, threads=count, groups=self.groups, group_shape=self.threads)
 
 
 class Source(_Native):
@@ -47,6 +71,9 @@ class Source(_Native):
     `args` holds the inputs and then the outputs, each contiguous and row-major. After them come
     `workspace` bytes that all threads share, if any were asked for, and last `scratch` bytes that
     are the calling thread's own. Both are aligned to 64 bytes, and start with any contents.
+
+    For a GPU it defines `zyxc_kernel`, which takes a buffer for each of those but scratch, and runs
+    on `groups` groups of `threads` threads.
 
     >>> Source("void kernel(void **args, int thread, int threads) {}", scratch=4096).scratch
     4096
@@ -58,8 +85,8 @@ class Source(_Native):
         *,
         workspace: int = 0,
         scratch: int = 0,
-        groups: Sequence[int] | None = None,
-        threads: Sequence[int] | None = None,
+        groups: int | Sequence[int] | None = None,
+        threads: int | Sequence[int] | None = None,
     ) -> None:
         if not isinstance(text, str):
             raise TypeError(
@@ -70,23 +97,23 @@ class Source(_Native):
         self.text = text.removeprefix("\N{BYTE ORDER MARK}")
 
     def _implement(self, match: Match, backend: Backend) -> Implementation:
-        return self._fixed(backend, self.text, "kernel", None)
+        return self._fixed(backend, self.text, _usual_symbol(backend), None)
 
 
 class Binary(_Native):
-    """A shared library, given by its path or its bytes, whose `symbol` is called like a Source."""
+    """A shared library, cubin or SPIR-V module, whose `symbol` is called like a Source."""
 
     def __init__(
         self,
         path_or_bytes: str | os.PathLike[str] | bytes | bytearray | memoryview,
-        symbol: str = "kernel",
+        symbol: str | None = None,
         *,
         workspace: int = 0,
         scratch: int = 0,
-        groups: Sequence[int] | None = None,
-        threads: Sequence[int] | None = None,
+        groups: int | Sequence[int] | None = None,
+        threads: int | Sequence[int] | None = None,
     ) -> None:
-        if not isinstance(symbol, str) or not symbol:
+        if not isinstance(symbol, str | None) or symbol == "":
             raise TypeError(f"Binary needs the name of a function as its symbol, got {symbol!r}")
         super().__init__(workspace, scratch, groups, threads)
         self.symbol = symbol
@@ -100,7 +127,8 @@ class Binary(_Native):
     def _implement(self, match: Match, backend: Backend) -> Implementation:
         # A file is read for each plan, so that rebuilding it takes effect.
         contents = self._origin if isinstance(self._origin, bytes) else self._origin.read_bytes()
-        return self._fixed(backend, "", self.symbol, backend.adopt(contents))
+        symbol = self.symbol or _usual_symbol(backend)
+        return self._fixed(backend, "", symbol, backend.adopt(contents))
 
 
 class _Fixed:
@@ -119,7 +147,20 @@ class _Fixed:
         return self._routine
 
 
+def _usual_symbol(backend: Backend) -> str:
+    return ENTRY_POINT if isinstance(backend.target, GpuTarget) else "kernel"
+
+
 def _byte_count(name: str, value: int) -> int:
     if not hasattr(value, "__index__") or value < 0:
         raise ValueError(f"{name} is {value!r}; give a whole number of bytes, 0 or more")
     return operator.index(value)
+
+
+def _counts(name: str, given: int | Sequence[int] | None) -> tuple[int, ...] | None:
+    if given is None:
+        return None
+    counts = list(given) if isinstance(given, Iterable) else [given]
+    if not (1 <= len(counts) <= 3 and all(hasattr(n, "__index__") and n > 0 for n in counts)):
+        raise ValueError(f"{name} is {given!r}; give one to three positive whole numbers")
+    return tuple(map(operator.index, counts))

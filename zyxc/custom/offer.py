@@ -11,12 +11,11 @@ from dataclasses import dataclass
 
 from zyxc.backends.executable import Routine
 from zyxc.backends.protocol import Backend
-from zyxc.custom.implementation import Implementable, Implementation, Match
+from zyxc.custom.implementation import Implementable, Implementation, Match, match_on
 from zyxc.errors import ZyxcError
 from zyxc.graph.node import form
 from zyxc.graph.program import Program
 from zyxc.kernel import GENERATOR_VERSION
-from zyxc.kernel.gpu.target import GpuTarget
 from zyxc.kernel.lowering import Piece
 from zyxc.kernel.template import Schedule
 from zyxc.tune.bench import forms_of
@@ -44,10 +43,7 @@ class Callbacks:
         """None if `when` refuses. `program` is the reference, traced at the match."""
         forms = [program.instructions[at] for at in (*range(program.input_count), *program.outputs)]
         piece = Piece(program, tuple(tuple(range(len(each.shape))) for each in forms))
-        (inputs, outputs), target = map(tuple, forms_of(piece)), backend.target
-        if isinstance(target, GpuTarget):
-            return None
-        match = Match(inputs, outputs, scalars, target.threads, target.vector_bytes)
+        match = match_on(backend, *forms_of(piece), scalars)
         with self.blamed("when", match):
             if self.when and not self.when(match):
                 return None

@@ -55,13 +55,8 @@ class Template(abc.ABC):
 
     def settled(self, schedule: Mapping[str, object]) -> Schedule | None:
         """The one spelling of a schedule from anywhere, or None if it is not legal here."""
-        checked = {}
-        for name, choices in self.space.items():
-            value = schedule.get(name)
-            if type(value) is not int or value not in choices:
-                return None
-            checked[name] = value
-        return self._settle(checked)
+        checked = chosen_from(self.space, schedule)
+        return None if checked is None else self._settle(checked)
 
     @functools.cached_property
     def guesses(self) -> list[Schedule]:
@@ -82,5 +77,21 @@ class CpuTemplate(Template):
 
     @property
     def _thread_counts(self) -> tuple[int, ...]:
-        most = self.target.threads
-        return tuple(sorted({most, *(4**power for power in range(4) if 4**power < most)}))
+        return thread_counts(self.target.threads)
+
+
+def chosen_from(
+    space: Mapping[str, tuple[int, ...]], schedule: Mapping[str, object]
+) -> Schedule | None:
+    """What `schedule` has for the parameters of `space`, if each is among its choices."""
+    checked = {}
+    for name, choices in space.items():
+        value = schedule.get(name)
+        if type(value) is not int or value not in choices:
+            return None
+        checked[name] = value
+    return checked
+
+
+def thread_counts(most: int) -> tuple[int, ...]:
+    return tuple(sorted({most, *(4**power for power in range(4) if 4**power < most)}))

@@ -23,7 +23,8 @@ from zyxc.custom.kernel.expression import (
     fitted,
     whole_number,
 )
-from zyxc.custom.kernel.portable import OnBackend, Portable
+from zyxc.custom.kernel.portable import Portable
+from zyxc.custom.kernel.tunable import OnBackend
 from zyxc.errors import ShapeError
 from zyxc.graph.dtypes import AnyDType, DType, as_dtype
 from zyxc.graph.node import Shape, form

@@ -6,13 +6,15 @@ import threading
 
 from zyxc import settings
 from zyxc.backends.c.backend import CBackend
-from zyxc.backends.devices import backend_for
+from zyxc.backends.devices import backend_for, canonical_device
 from zyxc.backends.executable import Executable
-from zyxc.custom.kernel.portable import OnBackend, Portable
+from zyxc.backends.protocol import Runner
+from zyxc.custom.kernel.portable import Portable
+from zyxc.custom.kernel.tunable import OnBackend
 from zyxc.errors import DTypeError, ShapeError, TapeError
-from zyxc.graph.memory import copied
 from zyxc.graph.node import form
 from zyxc.kernel.template import Schedule
+from zyxc.tensor import eager
 from zyxc.tensor.handle import from_array
 from zyxc.tensor.recording import thread
 from zyxc.tensor.tensor import Tensor
@@ -25,15 +27,23 @@ def host() -> CBackend:
 
 
 class Compiled:
-    """Runs at once, outside any plan."""
+    """Runs at once, outside any plan, on the device that its inputs are on."""
 
     def __init__(self, kernel: Portable, schedule: Schedule | None = None) -> None:
-        backend = host()
-        scheduled = OnBackend(kernel, backend)
-        routine = scheduled.routine(schedule or scheduled.guesses[0])
-        self._inputs = kernel.inputs
-        self._runner = backend.load(Executable.of_routine(routine, kernel.inputs, kernel.outputs))
+        self._kernel, self._schedule, self._inputs = kernel, schedule, kernel.inputs
+        self._runners: dict[str, Runner] = {}
         self._running = threading.Lock()
+        self._runner(None)
+
+    def _runner(self, device: str | None) -> Runner:
+        device, kernel = canonical_device(device), self._kernel
+        if device not in self._runners:
+            backend = backend_for(device, settings.current()) or host()
+            scheduled = OnBackend(kernel, backend)
+            routine = scheduled.routine(self._schedule or scheduled.guesses[0])
+            executable = Executable.of_routine(routine, kernel.inputs, kernel.outputs)
+            self._runners[device] = backend.load(executable)
+        return self._runners[device]
 
     def __call__(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
         if thread.open:
@@ -51,9 +61,11 @@ class Compiled:
                     f"the kernel's input {slot} is {form(*wanted)}, got "
                     f"{form(given.shape, given.dtype)}; convert it, or build a kernel for that form"
                 )
-        arrays = [copied(given.numpy(), given.dtype) for given in inputs]
+        nodes = [given.realize()._node for given in inputs]
+        device = next((node.device for node in nodes if node.device), None)
         with self._running:
-            for slot, array in enumerate(arrays):
-                self._runner.bind(slot, array)
-            outputs = tuple(map(from_array, self._runner.run()))
+            runner = self._runner(device)
+            for slot, value in enumerate(eager.stored_values(nodes)):
+                runner.bind(slot, value)
+            outputs = tuple(from_array(value, device) for value in runner.run())
         return outputs[0] if len(outputs) == 1 else outputs

@@ -1,4 +1,4 @@
-"""A finished kernel, and its loops on a CPU under each schedule."""
+"""A finished kernel, and its loops under each schedule."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 
-from zyxc.backends.executable import Form, Routine
-from zyxc.backends.protocol import Backend
+from zyxc.backends.executable import Form
 from zyxc.custom.kernel.barriers import without_barriers
 from zyxc.custom.kernel.lanes import in_lanes
+from zyxc.custom.kernel.on_gpu import in_groups, in_threads
 from zyxc.graph.node import Shape
+from zyxc.kernel.gpu.target import GpuTarget
 from zyxc.kernel.listing import listing
 from zyxc.kernel.loops import (
     Buffer,
@@ -24,10 +25,6 @@ from zyxc.kernel.loops import (
     Store,
     walk,
 )
-from zyxc.kernel.template import Schedule
-
-# Fewer statements than this are over before another thread has started.
-_WORTH_SHARING = 20_000
 
 
 class Portable:
@@ -62,6 +59,12 @@ class Portable:
         body = self._scheduled(without_barriers(self._function.body, buffers), schedule)
         return LoopKernel(self._arguments, (Function(body, buffers, schedule["threads"]),))
 
+    def in_gpu_groups(self, target: GpuTarget) -> LoopKernel | None:
+        return in_groups(self._arguments, self._function, target)
+
+    def in_gpu_threads(self, target: GpuTarget) -> LoopKernel:
+        return in_threads(self._arguments, self._function, target)
+
     def _scheduled(self, body: Sequence[Statement], schedule: Mapping[str, int]) -> list[Statement]:
         result: list[Statement] = []
         for statement in body:
@@ -78,38 +81,6 @@ class Portable:
                 case _:
                     result.append(statement)
         return result
-
-
-class OnBackend:
-    """A kernel as the tuner sees it: the schedules that make a difference, and their code."""
-
-    def __init__(self, kernel: Portable, backend: Backend) -> None:
-        self._kernel, self._backend = kernel, backend
-        self._routines: dict[tuple[int, ...], Routine] = {}
-        self.digest = kernel.digest
-        most = max(1, min(backend.target.threads, kernel.groups))
-        counts = tuple(sorted({most, *(4**power for power in range(4) if 4**power < most)}))
-        self.space: dict[str, tuple[int, ...]] = {"threads": counts, "unroll": (1, 2, 4)}
-        first = {"threads": most if kernel.work >= _WORTH_SHARING else 1, "unroll": 1}
-        if kernel.has_threads:
-            self.space["vectorize"], first["vectorize"] = (0, 1), 1
-        others = [first | {name: x} for name, values in self.space.items() for x in values]
-        self.guesses = [first, *(other for other in others if other != first)]
-
-    def settled(self, schedule: Mapping[str, object]) -> Schedule | None:
-        checked = {}
-        for name, choices in self.space.items():
-            value = schedule.get(name)
-            if type(value) is not int or value not in choices:
-                return None
-            checked[name] = value
-        return checked
-
-    def routine(self, schedule: Schedule) -> Routine:
-        key = tuple(schedule[name] for name in self.space)
-        if key not in self._routines:
-            self._routines[key] = self._backend.render(self._kernel.on_cpu(schedule))
-        return self._routines[key]
 
 
 def _work(body: Sequence[Statement]) -> int:
