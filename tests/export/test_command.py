@@ -2,8 +2,10 @@
 
 import subprocess
 
+import onnx.parser
 import pytest
 
+import zyxc
 from tests.export.programs import assert_same_bits, build, status_of
 from zyxc import Tensor
 
@@ -90,6 +92,28 @@ def test_custom_source_goes_along_and_a_library_does_not(export, tmp_path):
     assert not (folder / "model-custom-0.c").exists()
     build(folder)
     assert_same_bits(folder, [X], [X * 2 + 1])
+
+
+def onnx_file(path, graph):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> graph {graph}')
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+def test_an_onnx_model_keeps_the_order_and_names_of_its_ports(tmp_path):
+    graph = """(float[n] z, float[n] "a\\\\") => (float[n] y, float[n] b) <float[1] w = {3}>
+        { b = Mul(z, w)  y = Sub(b, "a\\\\") }"""
+    path, folder = onnx_file(tmp_path / "net.onnx", graph), tmp_path / "out"
+    assert status_of(path, "-o", folder, "--dim", "n=4") == 0
+    assert 'MODEL_OUTPUT1_COUNT 4 // F32[4] "b"\n' in (folder / "model.h").read_text()
+    build(folder)
+    assert_same_bits(folder, [X, -X], zyxc.onnx.load(path)(X, -X))
+
+
+def test_an_onnx_input_is_never_baked_in(tmp_path, capsys):
+    graph = "(float[4] x, int64[1] shape) => (float[n] y) { y = Reshape(x, shape) }"
+    assert status_of(onnx_file(tmp_path / "net.onnx", graph), "-o", tmp_path / "out") == 1
+    assert "must become an initializer" in capsys.readouterr().err
 
 
 def test_openblas_is_planned_around(export, tmp_path):

@@ -9,11 +9,12 @@ from typing import Annotated
 
 from typer import Option
 
+import zyxc
 from zyxc import settings
 from zyxc.backends.c.toolchain import find_toolchain
 from zyxc.cli import display
 from zyxc.cli.feeds import Dimensions, Feeds, Inputs
-from zyxc.cli.targets import Arguments, Freeze, Limit, Target, freezes_of
+from zyxc.cli.targets import Arguments, Freeze, Limit, Target, freezes_of, is_onnx
 from zyxc.errors import ZyxcError
 from zyxc.export.folder import Destination
 from zyxc.export.planning import standalone
@@ -67,6 +68,7 @@ def export(
     if (step := step or len(steps)) > len(steps):
         raise ZyxcError(f"there is no step {step}: {target} froze {_listed(steps)}")
     trace, freeze = steps[step - 1]
+    labels = _port_names(target, trace) if is_onnx(target) else []
 
     options = dataclasses.replace(
         freeze.options,
@@ -77,7 +79,7 @@ def export(
     with freeze.rules.reinstated(), display.search_progress(console):
         is_settled = tune is None and not disable
         found = standalone(freeze.program, options, freeze.plan if is_settled else None)
-    model = write(destination, freeze.place, trace, found, options.settings)
+    model = write(destination, freeze.place, labels, trace, found, options.settings)
 
     console.print(f"Exported {display.printable(freeze.place)}: {_signature(trace)}", style="bold")
     if len(steps) > 1:
@@ -93,13 +95,24 @@ def export(
 
 def _steps(requests: list[Request], freezes: list[Freeze]) -> list[tuple[Trace, Freeze]]:
     """Each frozen tape with its plan. Tapes that differ only in their tensors share one."""
+    planned = {(each.program, each.options.device, each.options.disable): each for each in freezes}
+    return [
+        (trace, freeze)
+        for trace, options in requests
+        if (freeze := planned.get((trace.program(), options.device, options.disable)))
+    ]
 
-    def key(options: Options) -> object:
-        return options.device, options.disable
 
-    planned = {(freeze.program, key(freeze.options)): freeze for freeze in freezes}
-    found = ((trace, planned.get((trace.program(), key(options)))) for trace, options in requests)
-    return [(trace, freeze) for trace, freeze in found if freeze]
+def _port_names(target: Path, trace: Trace) -> list[str]:
+    """Those of an ONNX model's inputs and outputs, which must each be an array of the step."""
+    model = zyxc.onnx.load(target)
+    if (len(model.inputs), len(model.outputs)) != (trace.input_count, trace.output_count):
+        raise ZyxcError(
+            f"{target} has {len(model.inputs)} inputs and {len(model.outputs)} outputs, but its "
+            f"plan is {_signature(trace)}. To export it, each must be one distinct tensor, and an "
+            "input whose values decide a shape must become an initializer"
+        )
+    return [port.name for port in (*model.inputs, *model.outputs)]
 
 
 def _listed(steps: list[tuple[Trace, Freeze]]) -> str:

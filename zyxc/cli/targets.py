@@ -60,7 +60,7 @@ def freezes_of(
     `tune` replaces the target's own budgets while it runs. A script is ended after `limit`
     freezes, and what it prints goes to standard error. `feeds` are for an ONNX model.
     """
-    is_model, feeds = _is_onnx(target), feeds or Feeds()
+    is_model, feeds = is_onnx(target), feeds or Feeds()
     if any(feeds) and not is_model:
         raise ZyxcError(f"--input and --dim are for ONNX models, and {target} is none")
     found: dict[object, Freeze] = {}
@@ -92,7 +92,7 @@ def freezes_of(
     return list(found.values())
 
 
-def _is_onnx(target: Path) -> bool:
+def is_onnx(target: Path) -> bool:
     """A model opens with its IR version, and a saved tape with a length of under 4 GiB."""
     with target.open("rb") as file:
         start = file.read(8)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from zyxc.graph.ops import Failure
 class Model:
     name: str  # a C identifier
     origin: str  # any text
+    labels: Sequence[str]  # any text for each input and then each output, or none at all
     digest: str  # of the program, which ties a weights file to the code
     executable: Executable
     input_count: int  # The executable's further inputs are in the weights file.

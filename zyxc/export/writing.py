@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from zyxc.backends.c.backend import CBackend
 from zyxc.backends.c.binaries import joined
 from zyxc.backends.c.toolchain import find_toolchain
@@ -18,12 +20,18 @@ from zyxc.tensor.trace import Trace
 
 
 def write(
-    destination: Destination, origin: str, trace: Trace, found: Standalone, settings: Settings
+    destination: Destination,
+    origin: str,
+    labels: Sequence[str],
+    trace: Trace,
+    found: Standalone,
+    settings: Settings,
 ) -> Model:
     every_kernel = joined({code.symbol + code.digest: code for code in found.executable.codes})
     model = Model(
         name=destination.name,
         origin=origin,
+        labels=labels,
         digest=trace.program().digest,
         executable=found.executable,
         input_count=trace.input_count,

@@ -30,7 +30,7 @@ typedef enum zyxc_status {
 
 // The elements of each array. All are contiguous and row-major.
 {% for argument in arguments %}
-#define {{ name | upper }}_{{ argument.name | upper }}_COUNT {{ argument.size }} // {{ argument.description }}
+#define {{ name | upper }}_{{ argument.name | upper }}_COUNT {{ argument.size }} // {{ argument.description }}{{ " " ~ labels[loop.index0] | string if labels else "" }}
 {% endfor %}
 
 // The most threads that a run keeps busy, the caller's included.
