@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from bench.report import markdown
 from zyxc.graph.collectives import ALL_REDUCE, is_collective
+from zyxc.ranks.progress import NETWORK_PAUSE
 
 MACHINES = (8, 64)
 WORTHWHILE = 0.8  # of linear
@@ -16,10 +17,10 @@ class Network(NamedTuple):
     bytes_a_second: float
     latency: float
 
-    def seconds(self, nbytes, machines):
+    def seconds(self, nbytes, machines, pause):
         """For a roll call, a reduce-scatter and an all-gather, each by recursive doubling."""
         hops = 3 * math.ceil(math.log2(machines))
-        return hops * self.latency + 2 * nbytes * (1 - 1 / machines) / self.bytes_a_second
+        return hops * (self.latency + pause) + 2 * nbytes * (1 - 1 / machines) / self.bytes_a_second
 
 
 NETWORKS = (
@@ -44,10 +45,13 @@ class Step(NamedTuple):
 
     def share_of_linear(self, network, machines):
         """Buckets travel one at a time, and the step stalls from its last send to their arrival."""
-        arrived = 0.0
+        arrived, stall = 0.0, self.sent_at[-1] * self.seconds
         for nbytes, share in zip(self.bucket_bytes, self.sent_at, strict=True):
-            arrived = max(arrived, share * self.seconds) + network.seconds(nbytes, machines)
-        return self.seconds / (self.seconds + arrived - self.sent_at[-1] * self.seconds)
+            start = max(arrived, share * self.seconds)
+            # While kernels run, each hop also waits for the next poll; once they stall, none does.
+            polled = start + network.seconds(nbytes, machines, NETWORK_PAUSE)
+            arrived = min(polled, max(start, stall) + network.seconds(nbytes, machines, 0))
+        return self.seconds / (self.seconds + arrived - stall)
 
     def shortest_worthwhile(self, network, machines):
         """The seconds below which a step, with the same gradients, stops scaling."""

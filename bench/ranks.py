@@ -66,7 +66,8 @@ def _launch(options):
     mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
     if mpiexec is None:
         sys.exit('there is no mpiexec; run `pip install ".[mpi]"`')
-    command = [mpiexec, "-n", str(options.ranks), sys.executable, "-m", "bench.ranks"]
+    job = [mpiexec, "-n", str(options.ranks), "-bind-to", "core"]
+    command = [*job, sys.executable, "-m", "bench.ranks"]
     with tempfile.TemporaryDirectory() as empty:
         variables = {"ZYXC_THREADS": "1", "ZYXC_CACHE": str(options.cache or empty)}
         return subprocess.call([*command, *sys.argv[1:]], env=os.environ | variables)

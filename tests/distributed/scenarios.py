@@ -13,12 +13,20 @@ import numpy as np
 import pytest
 
 import zyxc
-from zyxc import DistributedError, DType, Tape, TapeError, Tensor, nn, optim
+from tests.distributed.on_ranks import (
+    Training,
+    assert_follows_one_process,
+    assert_in_step,
+    assert_same_on_all,
+    own,
+    replaying,
+    total,
+)
+from zyxc import DistributedError, DType, Tape, TapeError, Tensor, nn
 from zyxc.distributed import all_reduce, broadcast, rank, size
 from zyxc.graph import build, collectives
 
 SCENARIOS = {}
-STEPS, SHARE = 50, 4
 
 
 def scenario(function):
@@ -26,82 +34,9 @@ def scenario(function):
     return function
 
 
-def total():
-    """Of `rank() + 1` over the ranks."""
-    return size() * (size() + 1) // 2
-
-
-def own(*shape):
-    return Tensor(np.full(shape, rank() + 1, np.float32))
-
-
-def assert_same_on_all(tensors):
-    for low, high in zip(all_reduce(tensors, "min"), all_reduce(tensors, "max"), strict=True):
-        assert low.numpy().tobytes() == high.numpy().tobytes()
-
-
-def assert_in_step():
-    assert all_reduce([own(5)], "sum")[0].tolist() == [total()] * 5
-
-
-class Training:
-    """A model wide enough for two buckets, on this rank's share of each batch or on all of it."""
-
-    def __init__(self, is_shared):
-        zyxc.manual_seed(0)
-        self.model = nn.Sequential(nn.Linear(8, 256), nn.Tanh(), nn.Linear(256, 520))
-        self.optimizer = optim.SGD(learning_rate=0.1, momentum=0.9)
-        self.combine = all_reduce if is_shared else list
-        self.rows = slice(rank(), None, size()) if is_shared else slice(None)
-
-    def batch(self, step):
-        random, count = np.random.default_rng(step % 5), SHARE * size()
-        features, labels = random.standard_normal((count, 8), "f"), random.integers(520, size=count)
-        return [Tensor(features[self.rows]), Tensor(labels[self.rows])]
-
-    def record(self, tape, x, y):
-        loss = self.model(x).cross_entropy(y)
-        mean, *gradients = self.combine([loss, *tape.gradient(loss, self.model)])
-        self.optimizer.update(self.model, gradients)
-        return mean
-
-    def plain(self, batch):
-        with Tape(self.model) as tape:
-            return self.record(tape, *batch)
-
-    def realized(self, batch):
-        with Tape(self.model) as tape:
-            return tape.realize([self.record(tape, *batch)])[0]
-
-    def frozen(self, **options):
-        batch = self.batch(0)
-        with Tape(self.model) as tape:
-            return tape.freeze([self.record(tape, *batch)], inputs=batch, **options)
-
-    def state(self):
-        return [each.numpy() for each in self.model.parameters()]
-
-
-def assert_follows_one_process(make_step, steps):
-    alone, shared = Training(is_shared=False), Training(is_shared=True)
-    step = make_step(shared)
-    for at in range(steps):
-        expected, loss = alone.plain(alone.batch(at)).item(), step(shared.batch(at))
-        if rank() == 0:  # The others never read it.
-            assert loss.item() == pytest.approx(expected, rel=1e-3, abs=1e-5)
-    for got, wanted in zip(shared.state(), alone.state(), strict=True):
-        np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-5)
-    assert_same_on_all(shared.model)
-
-
-def replaying(training):
-    frozen = training.frozen()
-    return lambda batch: frozen.replay(batch)[0]
-
-
 @scenario
 def replays_follow_one_process(_):
-    assert_follows_one_process(replaying, STEPS)
+    assert_follows_one_process(replaying, steps=50)
 
 
 @scenario
@@ -114,6 +49,18 @@ def every_other_way_to_take_a_step_does_too(_):
     assert_follows_one_process(lambda training: zyxc.jit(training.plain), 3)
     training = Training(is_shared=True)
     assert_same_on_all(mixed(training)(training.batch(0)))
+
+
+@scenario
+def mixed_precision_keeps_every_collective(_):
+    training, x = Training(is_shared=True), own(2)
+    batch = training.batch(0)
+    with Tape(training.model) as tape:
+        all_reduce([x])
+        step = tape.freeze([training.record(tape, *batch)], inputs=batch, precision="f16")
+    step.replay(batch)
+    assert_same_on_all(training.model)
+    assert [kernel.ops for kernel in step.plan.kernels].count(("all_reduce",)) == 3
 
 
 @scenario
@@ -217,6 +164,8 @@ def values_that_only_a_replay_has_are_refused(_):
         tape.freeze([y], device="reference")
     with pytest.raises(TapeError, match="make it an output"):
         y.numpy()
+    with pytest.raises(TapeError, match="make it an output"):
+        tape.realize([y])
     with pytest.raises(TapeError, match="read or printed"), Tape(x) as tape:
         repr(all_reduce([x]))
         tape.freeze([])
@@ -232,7 +181,7 @@ def ranks_that_disagree_all_raise(_):
     odd = rank() == 1
     calls = {
         r"F32\[2, 3\].*F32\[3, 2\]": lambda: all_reduce([own(3, 2) if odd else own(2, 3)]),
-        r"F32\[2\] \(list": lambda: all_reduce([own(2).to(DType.F16) if odd else own(2)]),
+        r"F32\[2\] \(signature": lambda: all_reduce([own(2).to(DType.F16) if odd else own(2)]),
         "'mean'.*'sum'": lambda: all_reduce([own(2)], "sum" if odd else "mean"),
         r"F32\[2\]": lambda: all_reduce([own(0 if odd else 2)]),
         "all_reduce.*broadcast": lambda: (broadcast if odd else all_reduce)([own(2)]),
@@ -286,6 +235,9 @@ def a_saved_tape_keeps_its_collectives(folder):
         assert (
             loaded.replay(training.batch(at))[0].item() == step.replay(training.batch(at))[0].item()
         )
+
+
+# These two run only by name, as they need a compiler or exactly two ranks.
 
 
 def one_rank_searches_for_all(folder):

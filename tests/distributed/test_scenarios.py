@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests import devices
 from tests.distributed.launching import mpiexec
 from tests.distributed.scenarios import SCENARIOS
 
@@ -19,11 +20,19 @@ def run(tmp_path):
 
 
 def test_two_ranks(run):
-    run(2)
+    run(2, ZYXC_BACKEND="c")
 
 
 def test_three_ranks_on_the_reference_backend(run):
-    run(3, ZYXC_BACKEND="reference")
+    names = ["every_dtype_and_op", "gradients_of_every_op", "ranks_that_disagree_all_raise"]
+    names += ["replays_follow_one_process", "a_bad_index_on_one_rank_changes_no_state_on_any"]
+    run(3, *names, ZYXC_BACKEND="reference")
+
+
+@pytest.mark.parametrize("device", devices.GPUS)
+def test_two_ranks_on_a_gpu(run, device, monkeypatch):
+    devices.use(device, monkeypatch)
+    run(2, "replays_follow_one_process")
 
 
 def test_one_rank_searches_and_sending_needs_no_waiting(run):

@@ -58,6 +58,10 @@ def _pattern_with_library(kernel: PlannedKernel) -> str:
 
 
 def _refuse_host_routines(program: Program) -> None:
+    if program.collectives:
+        raise BackendError(
+            "cannot export all_reduce, which needs MPI; export a tape that one process froze"
+        )
     origins = dict(program.origins)
     found: dict[str, None] = {}
     for at, instruction in enumerate(program.instructions):

@@ -31,9 +31,9 @@ OPS = ("sum", "mean", "max", "min")  # Saved tapes know them by position.
 _FORMS_SHOWN = 8
 
 
-def signature_of(nodes: Sequence[Node]) -> int:
-    """A name for the forms of a whole list, by which each bucket tells what it is part of."""
-    return zlib.crc32(" ".join(form(node.shape, node.dtype) for node in nodes).encode())
+def signature_of(nodes: Sequence[Node], part: int = 0) -> int:
+    """A name for the forms of a whole list, and for which `part` of it a bucket holds."""
+    return zlib.crc32(" ".join(form(node.shape, node.dtype) for node in nodes).encode(), part)
 
 
 def bucket(operands: Sequence[Node], op: str, signature: int) -> Node:
@@ -55,7 +55,7 @@ def in_turn(call: Call, turn: int) -> Call:
 def listed(arrays: Sequence[Array], signature: int) -> str:
     forms = [form(array.shape, as_dtype(array.dtype)) for array in arrays[:_FORMS_SHOWN]]
     more = len(arrays) - len(forms)
-    return ", ".join(forms) + f" and {more} more" * (more > 0) + f" (list {signature:08x})"
+    return ", ".join(forms) + f" and {more} more" * (more > 0) + f" (signature {signature:08x})"
 
 
 class Exchange:
@@ -72,7 +72,7 @@ class Exchange:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         """Tell the others if this run has raised, without waiting for them to listen."""
-        if isinstance(error, Exception) and self._peers and not self._error:
+        if error and self._peers and not self._error:
             notice = f"{type(error).__name__}: {error}"
             if not self._unsent:
                 notice = f"an error after its last all_reduce, so states may now differ: {notice}"
@@ -101,7 +101,7 @@ class Exchange:
             self._peers.progress.finish(self._jobs[-1])
 
     def begin(self, conversation: Conversation[None]) -> int:
-        """Returns its ticket."""
+        """Queue a conversation behind the run's others, and return its ticket."""
 
         def unless_broken() -> Conversation[None]:
             # All ranks learn of a failure at one roll call, and drop the rest of their runs there.

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from zyxc.errors import DistributedError
 from zyxc.ranks.intent import Intent, PeerFailed
-from zyxc.ranks.progress import Conversation, Pending, Progress
+from zyxc.ranks.progress import NETWORK_PAUSE, ONE_HOST_PAUSE, Conversation, Pending, Progress
 
 _ACCOUNT_BYTES = 1024
 
@@ -42,7 +42,8 @@ class Peers:
         self.rank, self.size = self._comm.Get_rank(), self._comm.Get_size()
         self.library = MPI.get_vendor()[0]
         self._process = os.getpid()
-        self._progress = Progress()
+        on_host = self._comm.Split_type(MPI.COMM_TYPE_SHARED).Get_size()
+        self._progress = Progress(ONE_HOST_PAUSE if on_host == self.size else NETWORK_PAUSE)
 
     @property
     def progress(self) -> Progress:

@@ -15,7 +15,9 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 T = TypeVar("T")
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 1e-4, 5e-3
+# Seconds between polls. Each takes a core from a kernel, which pays only to keep a network busy.
+NETWORK_PAUSE, ONE_HOST_PAUSE = 1e-4, 2e-3
+_LONGEST_PAUSE = 5e-3
 _PAUSE_SHARE = 0.1  # of the time that has been waited so far
 _SPIN_SECONDS = 2e-3
 
@@ -34,15 +36,20 @@ class Job(Generic[T]):
     def __init__(self, conversation: Conversation[T]) -> None:
         self.is_done = False
         self.error: Exception | None = None
-        self.pending = Pending(lambda: True)
-        self.since = time.monotonic()
+        self._pending = Pending(lambda: True)
+        self._since = time.monotonic()
         self._conversation = conversation
+
+    @property
+    def idle_seconds(self) -> float:
+        """How long it has been waiting for a rank to arrive."""
+        return 0.0 if self._pending.is_transfer else time.monotonic() - self._since
 
     def advance(self) -> None:
         """As far as it can go without waiting."""
         try:
-            while self.pending.is_done():
-                self.pending, self.since = next(self._conversation), time.monotonic()
+            while self._pending.is_done():
+                self._pending, self._since = next(self._conversation), time.monotonic()
             return
         except StopIteration as end:
             self.value = end.value
@@ -52,19 +59,17 @@ class Job(Generic[T]):
 
 
 class Progress:
-    def __init__(self) -> None:
+    def __init__(self, background_pause: float) -> None:
+        self._background_pause = background_pause
         self._jobs = collections.deque[Job[Any]]()
         self._polling = threading.Lock()
         self._is_needed = threading.Event()
         threading.Thread(target=self._in_background, name="zyxc-ranks", daemon=True).start()
 
     def begin(self, conversation: Conversation[T]) -> Job[T]:
-        job = Job(conversation)
-        self._jobs.append(job)
-        with self._polling:
-            self._advance()
-        if self._jobs:
-            self._is_needed.set()
+        """Leave it to the background."""
+        self._jobs.append(job := Job(conversation))
+        self._is_needed.set()
         return job
 
     def finish(self, job: Job[Any]) -> None:
@@ -72,14 +77,14 @@ class Progress:
         began = time.monotonic()
         with self._polling:
             while (first := self._advance()) and not job.is_done:
-                waited = time.monotonic() - max(began, first.since)
-                if first.pending.is_transfer or waited < _SPIN_SECONDS:
+                waited = min(first.idle_seconds, time.monotonic() - began)
+                if waited < _SPIN_SECONDS:
                     os.sched_yield()
                 else:
                     time.sleep(_pause(waited))
 
     def result(self, conversation: Conversation[T]) -> T:
-        job = self.begin(conversation)
+        self._jobs.append(job := Job(conversation))
         self.finish(job)
         if job.error:
             raise job.error
@@ -98,16 +103,13 @@ class Progress:
     def _in_background(self) -> None:
         while self._is_needed.wait():
             self._is_needed.clear()
-            pause = _SHORTEST_PAUSE
+            waited = 0.0
             while self._jobs:
-                time.sleep(pause)
+                time.sleep(max(self._background_pause, _pause(waited)))
                 with self._polling:
                     first = self._advance()
-                if first is None or first.pending.is_transfer:
-                    pause = _SHORTEST_PAUSE
-                else:
-                    pause = _pause(time.monotonic() - first.since)
+                waited = first.idle_seconds if first else 0.0
 
 
 def _pause(waited: float) -> float:
-    return min(max(_PAUSE_SHARE * waited, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+    return min(max(_PAUSE_SHARE * waited, NETWORK_PAUSE), _LONGEST_PAUSE)

@@ -16,9 +16,9 @@ _LEAST_BYTES, _MOST_BYTES = 1 << 19, 1 << 25
 def reduced(nodes: Sequence[Node], op: str) -> list[Node]:
     """Each of `nodes`, combined over the ranks. Halves are combined as F32 and rounded once."""
     wide = [build.cast(node, node.dtype.accumulator) for node in nodes]
-    signature, results = collectives.signature_of(nodes), list(wide)
-    groups = _grouped(wide)
-    for group in groups:
+    results, groups = list(wide), _grouped(wide)
+    for number, group in enumerate(groups):
+        signature = collectives.signature_of(nodes, number)
         bucket = note_collective(collectives.bucket([wide[at] for at in group], op, signature))
         start = 0
         for at in group:
@@ -26,7 +26,8 @@ def reduced(nodes: Sequence[Node], op: str) -> list[Node]:
             results[at] = _differentiable(build.reshape(part, wide[at].shape), wide[at], op)
             start += wide[at].size
     if not groups:  # Another rank may have something to send, and must hear that this one has not.
-        note_collective(collectives.bucket([constant(0, (), DType.U8)], "sum", signature))
+        nothing = [constant(0, (), DType.U8)]
+        note_collective(collectives.bucket(nothing, "sum", collectives.signature_of(nodes)))
     return [build.cast(result, node.dtype) for result, node in zip(results, nodes, strict=True)]
 
 

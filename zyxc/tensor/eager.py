@@ -141,14 +141,9 @@ def realize(cells: Sequence[Cell]) -> None:
             repoint(cell, build.data(node.value, node.device))
 
 
-def due_collectives() -> list[Node]:
-    """Those that are still to be sent, and that no open tape is going to send."""
-    return [node for node in thread.unsent if not on_open_tape(node)]
-
-
 def exchange(alongside: Sequence[Cell] = ()) -> None:
-    """Send the collectives that are due, and compute `alongside` by the same program."""
-    if due := due_collectives():
+    """Send the collectives that no open tape holds, and compute `alongside` by the same program."""
+    if due := [node for node in thread.unsent if not on_open_tape(node)]:
         _compute([*due, *(cell._node for cell in alongside)])
         realize(alongside)
 
@@ -172,6 +167,7 @@ def stored_values(nodes: Sequence[Node]) -> list[Contents]:
 
 
 def _compute(nodes: Iterable[Node], is_optional: bool = False) -> None:
+    """Work that `is_optional` is left undone if it takes a collective."""
     wanted = list(dict.fromkeys(node for node in nodes if not is_known(node)))
     if not wanted:
         return
@@ -180,7 +176,7 @@ def _compute(nodes: Iterable[Node], is_optional: bool = False) -> None:
         if is_optional:
             return
         # Their results are kept, so that no later read on one rank alone sends them again.
-        wanted = list(dict.fromkeys([*wanted, *_taken_up_to(needed)]))
+        wanted = list(dict.fromkeys([*wanted, *take_collectives(needed)]))
         history = ancestors(wanted, is_known)
     known = [node for node in history if is_known(node)]
     program = Program.capture(known, wanted)
@@ -197,15 +193,18 @@ def _compute(nodes: Iterable[Node], is_optional: bool = False) -> None:
         build.settle(node, result)
 
 
-def _taken_up_to(needed: Sequence[Node]) -> list[Node]:
-    """Collectives go in the order of the calls, whichever value a rank happens to read first."""
+def take_collectives(needed: Sequence[Node]) -> list[Node]:
+    """Those `needed` and all that are due before them, which the caller is now to send.
+
+    So they go in the order of the calls, whichever value a rank happens to read first.
+    """
     unsent = thread.unsent
     if not set(needed) <= set(unsent):
         raise TapeError(
             "this value depends on an all_reduce that never took place, since its tape was frozen, "
             "failed or is another thread's; make it an output, and read what the replay returns"
         )
-    count = unsent.index(needed[-1]) + 1
+    count = unsent.index(needed[-1]) + 1 if needed else 0
     taken, unsent[:count] = unsent[:count], []
     return taken
 

@@ -132,9 +132,9 @@ class Tape:
             eager.exchange()
             return wanted
         cells = [cell for cell in (*wanted, *recording.assigned().values()) if cell._node.inputs]
-        buckets, thread.unsent = thread.unsent, []
+        sent = {node for node in recording.collectives if node.value is not None}
+        buckets = eager.take_collectives([c for c in recording.collectives if c not in sent])
         nodes = [*(cell._node for cell in cells), *buckets]
-        sent = [node for node in recording.collectives if node.value is not None]
         leaves, computed = recording.history(nodes, sent)
         try:
             options = Options.resolve(device=next((n.device for n in nodes if n.device), None))
