@@ -89,6 +89,8 @@ def _race_all(entries, options):
     print(f"{cpu}, {first.threads} threads, peak {peak / 1e9:.0f} GFLOP/s; {first.scale} sizes")
     print(f"zyxc starts from an empty cache with {budget}{without}")
     print("", report.table(outcomes, peak), "", report.LEGEND, report.summary(outcomes), sep="\n")
+    for line in report.low_precision(outcomes):
+        print(line)
     return not any(outcome.failures for outcome in outcomes)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.contenders import takes_part
+from bench.contenders import LOW_PRECISION, takes_part
 from bench.workloads import Problem
 
 TOLERANCE = 2e-4  # of the largest magnitude in a result
@@ -118,15 +118,22 @@ def race(entry, peers, rounds, round_seconds):
 
 
 def disagreements(results):
-    """Who differs, and how, from the second contender: the first peer."""
-    if len(results) < 2:
-        return {}
-    judge = list(results)[1]
+    """Who differs, and how, from the first peer, or failing that from zyxc in full precision."""
+    exact = [name for name in results if name not in LOW_PRECISION]
+    if not exact:
+        return dict.fromkeys(results, "there are no results in full precision to check it by")
+    judge = exact[:2][-1]
     expected, wrong = results[judge], {}
     for name, got in results.items():
         if got.shape != expected.shape:
             wrong[name] = f"its results have shape {got.shape}, {judge}'s {expected.shape}"
-        elif not (error := np.abs(got - expected).max() / np.abs(expected).max()) <= TOLERANCE:
+            continue
+        if name in LOW_PRECISION:
+            error = np.linalg.norm(got - expected) / np.linalg.norm(expected)
+            print(f"{name} is within {error:.2%} of {judge}", file=sys.stderr)
+        else:
+            error = np.abs(got - expected).max() / np.abs(expected).max()
+        if not error <= LOW_PRECISION.get(name, TOLERANCE):
             wrong[name] = f"its first three results differ from {judge}'s by {error:.1e}"
     return wrong
 

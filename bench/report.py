@@ -2,7 +2,7 @@
 
 import statistics
 
-from bench.contenders import PEERS
+from bench.contenders import LOW_PRECISION, PEERS
 
 _HEADINGS = ["workload", "contender", "ms", "speed", "of peak", "cold s", "peak MiB"]
 LEGEND = (
@@ -30,6 +30,17 @@ def table(outcomes, peak_flops):
             f"FAILED {outcome.workload}, {name}: {why}" for name, why in outcome.failures.items()
         )
     return "\n".join(lines)
+
+
+def low_precision(outcomes):
+    """A line for each variant in low precision."""
+    return [
+        f"{outcome.workload}: {name} is "
+        f"{outcome.timings['zyxc'].seconds / timing.seconds:.2f}x as fast as zyxc in F32"
+        for outcome in outcomes
+        for name, timing in outcome.timings.items()
+        if name in LOW_PRECISION and "zyxc" in outcome.timings
+    ]
 
 
 def summary(outcomes):

@@ -39,14 +39,23 @@ def network(width: int, height: int, breadth: int) -> nn.Module:
     )
 
 
+def size_of(model: nn.Module) -> int:
+    return sum(tensor.numel() * tensor.dtype.itemsize for tensor in model.state_dict().values())
+
+
 def main(
     data: Path = Path("/usr/share/datasets/fashion-mnist"),
     epochs: int = 3,
     width: int = 16,
     batch: int = 100,
     seed: int = 0,
+    precision: str | None = None,
+    int8: bool = False,
 ) -> float:
-    """Train on Fashion-MNIST and report the accuracy on its test set."""
+    """Train on Fashion-MNIST and report the accuracy on its test set.
+
+    The training may be in a precision of bf16 or f16. With int8, the result is quantized too.
+    """
     (images, labels), (test_images, test_labels) = load(data, "train"), load(data, "test")
     zyxc.manual_seed(seed)
     shuffler, batches = np.random.default_rng(seed), len(images) // batch
@@ -58,11 +67,16 @@ def main(
     with zyxc.Tape(model) as tape:
         loss = model(x).cross_entropy(y)
         optimizer.update(model, tape.gradient(loss, model))
-        step = tape.freeze([loss], inputs=[x, y])
+        step = tape.freeze([loss], inputs=[x, y], precision=precision)
 
     # The step was recorded in training mode, and keeps it.
     model.eval()
-    predict = zyxc.jit(lambda x: model(x).argmax(1))
+    predict = zyxc.jit(lambda model, x: model(x).argmax(1))
+
+    def accuracy_of(model: nn.Module) -> float:
+        parts = np.split(test_images, range(batch, len(test_images), batch))
+        guesses = np.concatenate([predict(model, x).numpy() for x in parts])
+        return float(np.mean(guesses == test_labels))
 
     for epoch in range(1, epochs + 1):
         started, total = time.perf_counter(), 0.0
@@ -71,10 +85,13 @@ def main(
             total += loss.item()
             schedule.step()
         seconds = time.perf_counter() - started
-        parts = np.split(test_images, range(batch, len(test_images), batch))
-        accuracy = np.mean(np.concatenate([predict(x).numpy() for x in parts]) == test_labels)
+        accuracy = accuracy_of(model)
         print(f"epoch {epoch}  loss {total / batches:.4f}  test {accuracy:.2%}  {seconds:.1f} s")
-    return float(accuracy)
+    if int8:
+        small = zyxc.quantize(model, [images[:1000]])
+        accuracy = accuracy_of(small)
+        print(f"INT8  test {accuracy:.2%}  {size_of(small) / size_of(model):.1%} of the size")
+    return accuracy
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from zyxc.errors import (
 )
 from zyxc.graph.dtypes import DType
 from zyxc.io import load, load_weights, save_weights
+from zyxc.quantization import quantize
 from zyxc.ranks.world import end_job_on_uncaught_errors
 from zyxc.tensor.conversion import from_dlpack
 from zyxc.tensor.frozen import FrozenTape
@@ -76,6 +77,7 @@ __all__ = [
     "manual_seed",
     "nn",
     "optim",
+    "quantize",
     "register_pattern",
     "register_rule",
     "save_weights",

@@ -20,6 +20,9 @@ PEERS = [name for name in MODULES if name != "zyxc"]
 VARIANTS = [
     f"zyxc:{name}" for name in ("default", "warm", "untuned", "greedy", "unfused", "realize")
 ]
+# zyxc in low precision, and how far its results may be from F32's, as a share of their length.
+LOW_PRECISION = {"zyxc:bf16": 0.02, "zyxc:f16": 0.003, "zyxc:int8": 0.1}
+VARIANTS += LOW_PRECISION
 MODULES |= dict.fromkeys(VARIANTS, "with_zyxc_variants")
 DEFAULT_PEERS = [name for name in PEERS if name != "tinygrad"]
 
@@ -42,6 +45,8 @@ def takes_part(contender, problem):
         return contender in ("zyxc", "jax")
     if contender == "zyxc:realize":
         return problem.trains
+    if contender == "zyxc:int8":
+        return not problem.trains and bool(problem.sketch()[0])
     if contender == "torch.nn.LSTM":
         return problem.name == "lstm"
     return contender != "onnxruntime" or not problem.trains

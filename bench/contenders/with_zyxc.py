@@ -48,7 +48,7 @@ class ZyxcLayers(Layers):
     cross_entropy = staticmethod(Tensor.cross_entropy)
 
 
-def freeze(entry, problem, weights, batch, combine=list):
+def freeze(entry, problem, weights, batch, combine=list, precision=None):
     """`combine` stands between the gradients and the optimizer."""
     layers = ZyxcLayers({name: Tensor(array) for name, array in weights.items()})
     parameters = list(layers.weights.values())
@@ -58,7 +58,9 @@ def freeze(entry, problem, weights, batch, combine=list):
         output = problem.output(layers, *inputs)
         if problem.trains:
             optimizer.update(parameters, combine(tape.gradient(output, parameters)))
-        return tape.freeze([output], inputs=inputs, tune=entry.tune, disable=entry.disable)
+        return tape.freeze(
+            [output], inputs=inputs, tune=entry.tune, disable=entry.disable, precision=precision
+        )
 
 
 def replaying(frozen, problem, batches):

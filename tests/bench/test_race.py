@@ -31,6 +31,19 @@ def test_wrong_results_are_noticed(wrong):
     assert list(disagreements(results)) == ["zyxc"]
 
 
+def test_low_precision_is_checked_against_full_and_timed():
+    variants = ["zyxc:bf16", "zyxc:int8"]
+    outcome = race(Entry("zyxc", "bert", "tiny", threads=1, tune=0), variants, 1, 0)
+    assert outcome.failures == {}
+    assert [line.split()[1] for line in report.low_precision([outcome])] == variants
+
+
+def test_each_precision_has_its_own_tolerance():
+    right = np.array([1.0, 2, 3])
+    results = {"zyxc": right} | dict.fromkeys(["zyxc:bf16", "zyxc:int8"], right * 1.05)
+    assert list(disagreements(results)) == ["zyxc:bf16"]
+
+
 def test_speed_is_against_the_fastest_peer():
     timings = {"zyxc": Timing(1, 0.002), "torch": Timing(1, 0.008), "jax": Timing(1, 0.004)}
     outcome = Outcome("mlp", "standard", 1_000_000, timings)

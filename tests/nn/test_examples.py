@@ -16,7 +16,7 @@ def test_cnn_tells_rows_from_columns(tmp_path):
             (image.T if label else image)[random.integers(8)] = 255
         idx_files.write(tmp_path / f"{split}-images-idx3-ubyte.gz", images)
         idx_files.write(tmp_path / f"{split}-labels-idx1-ubyte.gz", labels)
-    assert cnn.main(tmp_path, epochs=4, width=4, batch=10) > 0.9
+    assert cnn.main(tmp_path, epochs=4, width=4, batch=10, int8=True) > 0.9
 
 
 def test_cnn_says_where_the_data_comes_from(tmp_path):

@@ -3,7 +3,7 @@
 A kernel recognises that form and uses its device's dot-product instructions.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 
 from zyxc.graph import build
 from zyxc.graph.adjoints import ADJOINTS
@@ -22,10 +22,10 @@ def is_widening(node: Node) -> bool:
     return node.op is Op.CAST and WIDE.get(node.inputs[0].dtype) is node.dtype
 
 
-def beneath(node: Node, ops: Collection[Op]) -> tuple[Node, list[Node]]:
+def beneath(node: Node, ops: Collection[Op], ends: Container[Node] = ()) -> tuple[Node, list[Node]]:
     """What `node` is a view of by way of `ops` and markers, and those views, innermost first."""
     views = []
-    while node.op in ops or node.op in MARKERS:
+    while (node.op in ops or node.op in MARKERS) and node not in ends:
         views += [node] * (node.op not in MARKERS)
         node = node.inputs[0]
     return node, views[::-1]
@@ -58,10 +58,12 @@ def standing_for(product: Node, estimate: Node) -> Node:
     return with_gradient(estimate, product.inputs, rule)
 
 
-def rebuilt(nodes: Sequence[Node], change: Callable[[Node, Node], Node]) -> dict[Node, Node]:
-    """A copy of each of `nodes`, oldest first, as `change(original, copy)` makes it."""
-    copies: dict[Node, Node] = {}
+def rebuilt(
+    nodes: Sequence[Node], change: Callable[[Node, Node], Node], replacements: Mapping[Node, Node]
+) -> dict[Node, Node]:
+    """Each of `nodes`, oldest first, over `replacements` and as `change(original, copy)` has it."""
+    copies = dict(replacements)
     for node in nodes:
         inputs = tuple(copies.get(source, source) for source in node.inputs)
-        copies[node] = change(node, node.over(inputs) if inputs else node)
+        copies[node] = change(node, node if inputs == node.inputs else node.over(inputs))
     return copies

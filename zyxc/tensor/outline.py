@@ -72,16 +72,16 @@ def filled(outline: Outline, tensors: Sequence[Tensor]) -> Any:
     return details(*items) if hasattr(details, "_fields") else details(items)
 
 
-def require_plain(outline: Outline) -> None:
+def require_plain(outline: Outline, source: str = "a function under jit") -> None:
     """Refuse a result that could hide tensors, which no replay would bring up to date."""
     kind, details, parts = outline
     if kind == "other" and not isinstance(details[1], _PLAIN):
         raise DTypeError(
-            f"a function under jit cannot return a {details[0].__name__}; return tensors, numbers "
+            f"{source} cannot return a {details[0].__name__}; return tensors, numbers "
             "and text, or lists, tuples, dicts and dataclasses of them"
         )
     for part in parts:
-        require_plain(part)
+        require_plain(part, source)
 
 
 class _Prototype:

@@ -56,7 +56,7 @@ def in_precision(trace: Trace, dtype: DType) -> Trace:
             result *= build.expand(factor, result.shape)
         return standing_for(node, result)
 
-    copies = rebuilt(nodes, change)
+    copies = rebuilt(nodes, change, {})
     lowered = replace(
         trace,
         results=[copies[node] for node in trace.results],

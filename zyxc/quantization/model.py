@@ -1,0 +1,156 @@
+"""`quantize`, and the module that it returns."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from zyxc.errors import DTypeError, SettingError, TapeError
+from zyxc.graph.narrow import rebuilt
+from zyxc.graph.node import Node, form
+from zyxc.nn.module import Module
+from zyxc.quantization.calibration import Findings, calibrated
+from zyxc.quantization.calls import recorded
+from zyxc.quantization.uses import use_in
+from zyxc.quantization.weight import Weight
+from zyxc.tensor.handle import as_state, assign, view_of, wrap
+from zyxc.tensor.outline import filled
+from zyxc.tensor.recording import Cell
+from zyxc.tensor.tape import tensors_in
+from zyxc.tensor.tensor import Tensor
+
+
+def quantize(model: Callable[..., Any], calibration: Any, *, skip: Any = ()) -> Module:
+    """An INT8 version of a module or a function, for inference. `model` is left as it is.
+
+    `calibration` holds batches like those to come: each a tensor or array, a tuple of arguments,
+    or a dict of them by name. The layers and tensors in `skip` stay in floats.
+
+    >>> import zyxc
+    >>> layer, x = zyxc.nn.Linear(64, 8), zyxc.Tensor.randn(32, 64)
+    >>> small = zyxc.quantize(layer, [x])
+    >>> small.state_dict()["weight"].dtype, (small(x) - layer(x)).abs().max().item() < 0.05
+    (DType.I8, True)
+    """
+    if not callable(model) or isinstance(model, Quantized):
+        raise DTypeError(
+            f"quantize takes a module or a function in floats, got {type(model).__name__}; "
+            "for a frozen tape, pass lambda *inputs: step.replay(inputs)"
+        )
+    skipped = set(map(id, _tensors_of(skip)))
+    if not isinstance(model, Module):
+        findings = enumerate(calibrated(model, calibration))
+        members = [
+            Member(str(number), found.tensor, None if id(found.tensor) in skipped else found)
+            for number, found in findings
+        ]
+        return Quantized(model, members)
+    twins: dict[int, Any] = {}
+    twin = _twin(model, twins).eval()
+    if not skipped <= twins.keys():
+        raise SettingError("quantize: skip has a layer or tensor that is no part of the model")
+    fixed = {id(twins[key]) for key in skipped}.union(map(id, twin.buffers()))
+    weights = {id(f.tensor): f for f in calibrated(twin, calibration) if id(f.tensor) not in fixed}
+    named: dict[int, Member] = {}
+    for name, tensor, _, _, is_saved in twin._tensors():
+        named.setdefault(id(tensor), Member(name, tensor, weights.get(id(tensor)), is_saved))
+    return Quantized(twin, named.values())
+
+
+def _tensors_of(things: Any) -> list[Tensor]:
+    if isinstance(things, Module):
+        return [held.tensor for held in things._tensors()]
+    if isinstance(things, list | tuple):
+        return [tensor for thing in things for tensor in _tensors_of(thing)]
+    return tensors_in(things, "quantize's skip")
+
+
+def _twin(value: Any, twins: dict[int, Any]) -> Any:
+    """A copy of the modules, tensors and containers in `value`. It shares all else, memory too."""
+    if id(value) in twins:
+        return twins[id(value)]
+    if isinstance(value, tuple):
+        items = [_twin(item, twins) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if isinstance(value, Tensor):
+        twins[id(value)] = as_state(view_of(value._node))
+    elif isinstance(value, Module | list | dict):
+        twins[id(value)] = twin = copy.copy(value)
+        parts = vars(twin) if isinstance(twin, Module) else twin
+        for key in list(parts) if isinstance(parts, dict) else range(len(parts)):
+            parts[key] = _twin(parts[key], twins)
+    return twins.get(id(value), value)
+
+
+class Member(NamedTuple):
+    name: str
+    tensor: Cell
+    findings: Findings | None  # None keeps it as it is
+    is_saved: bool = True
+
+
+class _Replaced(NamedTuple):
+    tensor: Cell
+    weight: Weight
+    made_from: Node | None  # if the tensor is a function's, and so not ours to let go of
+
+
+class Quantized(Module):
+    """Runs a model, and then puts bytes in place of its weights in the graph that it made."""
+
+    def __init__(self, model: Callable[..., Any], members: Iterable[Member]) -> None:
+        self._model = model
+        self._state: dict[str, Cell] = {}
+        self._replaced: dict[int, _Replaced] = {}
+        for name, tensor, findings, is_saved in members:
+            named: Mapping[str, Cell] = {name: tensor}
+            if findings and (weight := findings.weight(name)):
+                made_from = None if isinstance(model, Module) else tensor._node
+                self._replaced[id(tensor)] = _Replaced(tensor, weight, made_from)
+                named = weight.tensors(name)
+            self._state |= named
+            self._buffers = {**self._buffers, **dict.fromkeys(named, is_saved)}
+        if not self._replaced:
+            raise SettingError(
+                "quantize found no weight: the model multiplies by no matrix that it keeps. "
+                "Make weights outside a function, not in it or as its arguments"
+            )
+        self._renew_floats()
+
+    def _attributes(self) -> Iterable[tuple[str, Any]]:
+        return self._state.items()
+
+    def extra_repr(self) -> str:
+        name = getattr(self._model, "__name__", type(self._model).__name__)
+        return f"{name}, with {len(self._replaced)} of its tensors in INT8"
+
+    def _renew_floats(self) -> None:
+        """The model's own weights take no memory, unless it reads a value that depends on them."""
+        for tensor, weight, made_from in self._replaced.values():
+            if made_from is None:
+                tensor._node = weight.on_demand(tensor._node.dtype)
+            elif made_from is not tensor._node:
+                raise TapeError(
+                    f"a quantized function's weight {form(made_from.shape, made_from.dtype)} has "
+                    "been assigned since; quantize it again, or name that tensor in skip"
+                )
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._renew_floats()
+        call = recorded(self._model, args, kwargs)
+        weights = {
+            node: self._replaced[id(tensor)].weight
+            for node, tensor in call.held.items()
+            if id(tensor) in self._replaced
+        }
+
+        def change(original: Node, node: Node) -> Node:
+            use = use_in(original, weights)
+            return weights[use.weight].computing(use, node) if use else node
+
+        floats = {node: weight.in_floats(node.dtype) for node, weight in weights.items()}
+        copies = rebuilt(call.computed, change, floats)
+        for tensor in call.assigned:
+            assign(tensor, copies.get(tensor._node, tensor._node))
+        return filled(call.result, [wrap(copies.get(node, node)) for node in call.outputs])
