@@ -10,7 +10,8 @@ import re
 import shlex
 import sys
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -35,6 +36,7 @@ MAX_THREADS = 256
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 DEFAULT_CACHE_LIMIT = 2 << 30
 _CONSULTED = (*VARIABLES.values(), "XDG_CONFIG_HOME")
+_most_threads = ContextVar("most_threads", default=MAX_THREADS)
 
 
 class Debug(enum.IntFlag):
@@ -67,7 +69,17 @@ class Settings:
 
 def current() -> Settings:
     """The settings in force now: the environment, then the config file, then defaults."""
-    return _resolve(tuple(map(os.environ.get, _CONSULTED)))
+    return _resolve(tuple(map(os.environ.get, _CONSULTED)), _most_threads.get())
+
+
+@contextlib.contextmanager
+def at_most_threads(count: int) -> Iterator[None]:
+    """Lower the default number of threads, for this block and this thread."""
+    token = _most_threads.set(count)
+    try:
+        yield
+    finally:
+        _most_threads.reset(token)
 
 
 def config_file() -> Path:
@@ -93,7 +105,7 @@ def seconds(value: object) -> float:
 
 
 @functools.lru_cache(maxsize=8)
-def _resolve(environment: tuple[str | None, ...]) -> Settings:
+def _resolve(environment: tuple[str | None, ...], most_threads: int) -> Settings:
     """`environment` is only the key by which the result is kept."""
     given = _given()
 
@@ -113,7 +125,7 @@ def _resolve(environment: tuple[str | None, ...]) -> Settings:
         backend=read("backend", str),
         cache=cache or platformdirs.user_cache_path("zyxc"),
         tune=read("tune", seconds, "a number of seconds, 0 or more"),
-        threads=threads or _usable_cores(),
+        threads=threads or min(_usable_cores(), most_threads),
         debug=Debug(read("debug", _between(0, sum(Debug)), bits) or 0),
         cc=read("cc", _command, "a compiler's command, quoted as in a shell"),
         cache_limit=read("cache_limit", _size, "a size such as 500M or 2G") or DEFAULT_CACHE_LIMIT,

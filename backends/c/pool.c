@@ -128,11 +128,10 @@ static void grow_pool(int wanted) {
   pthread_sigmask(SIG_SETMASK, &before, 0);
 }
 
-static void run_shared(const program *program, const step *step) {
-  if (thread_count < step->threads) grow_pool(step->threads);
-  int helped = step->threads < thread_count ? step->threads : thread_count;
+static void share_out(const program *program, const step *step, worker *crew, int size) {
+  int helped = step->threads < size ? step->threads : size;
   for (int thread = 1; thread < helped; thread++) {
-    worker *worker = &workers[thread];
+    worker *worker = &crew[thread];
     worker->program = program;
     worker->step = step;
     atomic_store(&worker->state, POSTED);
@@ -145,10 +144,10 @@ static void run_shared(const program *program, const step *step) {
   run_share(program, step, 0);
   /* A worker that has not started is asleep or has no core, and is not worth waiting for. */
   for (int thread = 1; thread < step->threads; thread++)
-    if (thread >= helped || (!step->is_collective && claim(&workers[thread], IDLE)))
+    if (thread >= helped || (!step->is_collective && claim(&crew[thread], IDLE)))
       run_share(program, step, thread);
   for (int thread = 1; thread < helped; thread++)
-    for (unsigned spins = 1; atomic_load_explicit(&workers[thread].state, memory_order_acquire); spins++) {
+    for (unsigned spins = 1; atomic_load_explicit(&crew[thread].state, memory_order_acquire); spins++) {
       RELAX();
       if (spins % SPINS_BETWEEN_YIELDS == 0) sched_yield();
     }
@@ -166,7 +165,8 @@ int64_t zx_run(const program *program, int64_t start, int64_t stop) {
     } else {
       if (!holds_pool) pthread_mutex_lock(&pool_mutex);
       holds_pool = 1;
-      run_shared(program, step);
+      if (thread_count < step->threads) grow_pool(step->threads);
+      share_out(program, step, workers, thread_count);
     }
   }
   if (holds_pool) pthread_mutex_unlock(&pool_mutex);

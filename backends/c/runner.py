@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from zyxc.backends.c.binaries import Binaries, native
+from zyxc.backends.c.team import lent
 from zyxc.backends.executable import Code, Executable, Place, Step
 from zyxc.backends.host import Host
 from zyxc.backends.protocol import Fenced
@@ -23,8 +24,8 @@ from zyxc.graph.ops import Call, Failure
 
 @functools.cache
 def _pool_codes() -> list[Code]:
-    source = (Path(__file__).parent / "pool.c").read_text()
-    return [Code(source, 1, symbol=name) for name in ("zx_run", "zx_time")]
+    source = "\n".join((Path(__file__).parent / name).read_text() for name in ("pool.c", "team.c"))
+    return [Code(source, 1, symbol=name) for name in ("zx_run", "zx_time", "zx_run_on_team")]
 
 
 _pool_functions: list[Any] = []
@@ -34,10 +35,11 @@ def _pool(binaries: Binaries) -> list[Any]:
     """The pool's entry points. A process has one pool, whichever compiler built it."""
     if not _pool_functions:
         ffi, _ = native()
-        run, measure = binaries.addresses(_pool_codes())
+        run, measure, run_on_team = binaries.addresses(_pool_codes())
         _pool_functions[:] = [
             ffi.cast("int64_t(*)(intptr_t, int64_t, int64_t)", run),
             ffi.cast("double(*)(intptr_t, int64_t, int64_t, int64_t)", measure),
+            ffi.cast("int64_t(*)(intptr_t, int, intptr_t, int64_t, int64_t)", run_on_team),
         ]
     return _pool_functions
 
@@ -47,7 +49,10 @@ class CRunner:
         codes = executable.codes
         if not _pool_functions:
             binaries.compile([*_pool_codes(), *codes])
-        self._run, self._time = _pool(binaries)
+        self._run, self._time, run_on_team = _pool(binaries)
+        threads = max((code.threads for code in codes), default=1)
+        if (team := lent.get()) and 1 < threads <= team.size:
+            self._run = functools.partial(run_on_team, *team)
         ffi, _ = native()
         self._from_buffer = functools.partial(ffi.from_buffer, ffi.typeof("char[]"))
         self._places = places = executable.places

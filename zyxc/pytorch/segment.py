@@ -16,6 +16,7 @@ from zyxc.pytorch.nodes import ORDER, example_of, order_of
 from zyxc.pytorch.options import CompileOptions
 from zyxc.pytorch.sharing import to_array, to_torch
 from zyxc.pytorch.strides import inverse, span_of, strided
+from zyxc.pytorch.threads import on_pytorchs_threads
 from zyxc.tensor import eager
 from zyxc.tensor.frozen import FrozenTape
 from zyxc.tensor.handle import node_of
@@ -49,7 +50,7 @@ class Segment:
         self._plan_for = functools.lru_cache(_PLANS_KEPT)(self._plan)
 
     def run(self, *arguments: Any) -> list[torch.Tensor]:
-        frozen, inputs, outputs = self._plan_for(tuple(map(_form, arguments)))
+        frozen, inputs, outputs = self._plan_for(tuple(map(_form, arguments)), torch.get_num_threads())
         arrays = [
             to_array(arguments[at] if span is None else arguments[at].as_strided((span,), (1,)))
             for at, span in inputs
@@ -60,7 +61,7 @@ class Segment:
             for array, (dtype, order) in zip(results, outputs, strict=True)
         ]
 
-    def _plan(self, forms: tuple[Any, ...]) -> _Plan:
+    def _plan(self, forms: tuple[Any, ...], threads: int) -> _Plan:
         tensors = {at: form for at, form in enumerate(forms) if not isinstance(form, _Number)}
         spans = {at: _span_unless_row_major(*form) for at, form in tensors.items()}
         memories = {
@@ -70,7 +71,7 @@ class Segment:
             )
             for at, span in spans.items()
         }
-        with Tape() as tape:
+        with Tape() as tape, on_pytorchs_threads(threads):
             values: dict[fx.Node, Any] = {}
             for at, (node, form) in enumerate(zip(self.inputs, forms, strict=True)):
                 if at not in tensors:
