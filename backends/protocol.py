@@ -28,6 +28,9 @@ class Runner(Protocol):
     def run(self) -> Sequence[Contents]:
         """New arrays that hold the outputs. A failed check raises, with no state changed."""
 
+    def release(self, count: int) -> None:
+        """Keep no host array alive for the outputs, or for the first `count` inputs."""
+
 
 class Fenced(NamedTuple):
     """An argument with bytes on either side, which a kernel must leave alone."""

@@ -25,3 +25,7 @@ class ReferenceRunner:
         for slot, _ in reversed(program.updates):
             self._inputs[slot][...] = results.pop()
         return results
+
+    def release(self, count: int) -> None:
+        for slot in range(count):
+            self._inputs.pop(slot, None)

@@ -129,6 +129,11 @@ class CRunner:
             self._host.run(functools.partial(self._walk, self._main))
         return outputs
 
+    def release(self, count: int) -> None:
+        self._arrays[:count] = [None] * count
+        for buffer, _ in self._outputs:
+            self._arrays[buffer] = None
+
     def probe(self, arguments: Sequence[Fenced]) -> None:
         count = len(arguments) - len(self._outputs)
         for slot, argument in enumerate(arguments[:count]):

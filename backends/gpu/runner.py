@@ -132,6 +132,9 @@ class GpuRunner:
         self._host.run(lambda: self._walk(self._main))
         return outputs
 
+    def release(self, count: int) -> None:
+        """A host array was copied when it was bound."""
+
     def _fresh_outputs(self) -> list[Contents]:
         outputs = [self._device.empty(self._places[buffer].form) for buffer in self._outputs]
         for buffer, output in zip(self._outputs, outputs, strict=True):

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -121,3 +122,15 @@ def test_an_outputs_memory_is_reused_only_once_no_view_of_it_is_left():
     assert all(allocate().ctypes.data != address for _ in range(2))
     del view
     assert allocate().ctypes.data == address
+
+
+def test_a_replay_keeps_no_input_alive(backend):
+    x = Tensor.ones(1024)
+    with Tape(x) as tape:
+        step = tape.freeze([x * 2])
+    batch = np.ones(1024, np.float32)
+    reference = weakref.ref(batch)
+    (doubled,) = step.replay([batch])
+    del batch
+    assert reference() is None
+    assert doubled.tolist() == [2] * 1024

@@ -126,6 +126,7 @@ class FrozenTape:
                     results = runner.run()
             if not self._state:
                 results = runner.run()
+            runner.release(len(inputs))
         outputs = list(map(view_of, map(call, self._makers, results)))
         if self._trace.may_skip and outputs.pop(self._trace.output_count - 1).item():
             warnings.warn(_SKIPPED, ZyxcWarning, stacklevel=3)
