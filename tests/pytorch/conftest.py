@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from zyxc import FrozenTape
+
 
 @pytest.fixture(autouse=True)
 def _fresh_start(monkeypatch):
@@ -15,3 +17,16 @@ def _fresh_start(monkeypatch):
 @pytest.fixture
 def native(monkeypatch):
     monkeypatch.setenv("ZYXC_BACKEND", "c")
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Every plan that the test makes, in order."""
+    made, freeze = [], FrozenTape.__init__
+
+    def noting(frozen, *arguments, **options):
+        freeze(frozen, *arguments, **options)
+        made.append(frozen.plan)
+
+    monkeypatch.setattr(FrozenTape, "__init__", noting)
+    return made

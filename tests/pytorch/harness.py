@@ -38,7 +38,7 @@ def outcome(function, inputs, parameters=()):
 
 
 def _own_copy(tensor):
-    return copy.deepcopy(tensor.detach()).requires_grad_(tensor.requires_grad)
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 def assert_like_eager(function, *inputs, tolerance=1e-4, **arguments):

@@ -11,7 +11,7 @@ from torch._functorch import config as functorch_config
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from zyxc.pytorch import draws, nodes, rewriting, support
+from zyxc.pytorch import draws, freezing, nodes, rewriting, support
 from zyxc.pytorch.decompositions import decompositions
 from zyxc.pytorch.nodes import ORDER, example_of, is_planned, results_of
 from zyxc.pytorch.ops.attention import ATTENTION_BACKWARD
@@ -31,6 +31,8 @@ def compile_graph(
 
     def infer(whole: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         _prepare(whole.graph)
+        if options.freezing:
+            freezing.mark_weights(whole.graph)
         return finish(whole, inputs)
 
     backend = aot_autograd(

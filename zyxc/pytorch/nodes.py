@@ -12,6 +12,7 @@ from zyxc.pytorch.strides import memory_order, span_of
 # Keys of `node.meta`, which the forward and the backward graph inherit from the joint one.
 PLANNED = "zyxc_planned"  # present if zyxc compiles the node; PyTorch runs the others
 ORDER = "zyxc_order"  # how a result's axes lie in memory, if not as traced; None for any way
+FROZEN = "zyxc_frozen"  # present for an input that seldom changes
 
 _ABOUT_PARTITION = "partitioner_tag", "recompute", "ac_graph_id"
 

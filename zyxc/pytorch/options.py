@@ -19,12 +19,13 @@ _MODES = {
 
 @dataclasses.dataclass(frozen=True)
 class CompileOptions:
-    """The arguments of `Tape.freeze`, for every plan of one compiled function."""
+    """All but `freezing` are arguments of `Tape.freeze`, for every plan of one function."""
 
     device: str | None = None
     tune: float | None = None
     disable: Iterable[str] = ()
     precision: str | None = None
+    freezing: bool = False
 
     @classmethod
     def of(cls, mode: str, options: Mapping[str, Any]) -> CompileOptions:
@@ -36,3 +37,6 @@ class CompileOptions:
                 f"torch.compile got the options {', '.join(unknown)}; zyxc has {', '.join(known)}"
             )
         return cls(**dict[str, Any]({"tune": _MODES[mode]}, **options))
+
+    def for_freeze(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "freezing"}

@@ -6,7 +6,6 @@ and a graph's results share memory as they do in eager PyTorch.
 
 import collections
 import operator
-from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import fx
@@ -15,6 +14,7 @@ from zyxc.pytorch.draws import is_random
 from zyxc.pytorch.nodes import is_planned, is_view
 from zyxc.pytorch.options import CompileOptions
 from zyxc.pytorch.segment import Segment
+from zyxc.pytorch.specialization import Subgraph
 
 
 class _Ready(NamedTuple):
@@ -37,9 +37,10 @@ def split(module: fx.GraphModule, options: CompileOptions) -> fx.GraphModule:
     for pytorchs, members in _stages(module.graph):
         for node in pytorchs:
             copy_of(node)
-        if segment := _segment(members, options):
-            call = outer.call_function(segment.run, tuple(map(copy_of, segment.inputs)))
-            for position, node in enumerate(segment.outputs):
+        if subgraph := _subgraph(members):
+            arguments = tuple(map(copy_of, subgraph.inputs))
+            call = outer.call_function(Segment(subgraph, options).run, arguments)
+            for position, node in enumerate(subgraph.outputs):
                 copies[node] = outer.call_function(operator.getitem, (call, position))
     copy_of(module.graph.output_node())
     return fx.GraphModule(module, outer)
@@ -72,35 +73,29 @@ def _stages(graph: fx.Graph) -> list[tuple[list[fx.Node], list[fx.Node]]]:
     return [stages[number] for number in sorted(stages)]
 
 
-def _segment(members: list[fx.Node], options: CompileOptions) -> Segment | None:
-    """The segment of `members` and of the views that they read, if anything needs it."""
+def _subgraph(members: list[fx.Node]) -> Subgraph | None:
+    """`members` and the views that they read, if anything needs their results."""
     inside = set(members)
-    outputs = [node for node in members if _through_views([node], _users) - inside]
+    outputs = [
+        node
+        for node in members
+        if not all(user in inside or _is_free(user) for user in _reached([node], "users"))
+    ]
     if not outputs:
         return None
-    reached = _through_views(members, _operands, with_views=True) | inside
-    ordered = [node for node in members[0].graph.nodes if node in reached]
-    body = [node for node in ordered if node in inside or _is_free(node)]
-    inputs = [node for node in ordered if not (node in inside or _is_free(node))]
-    return Segment(inputs, body, outputs, options)
+    read = _reached(members, "all_input_nodes")
+    inside.update(filter(_is_free, read))
+    ordered = list(members[0].graph.nodes)
+    inputs = [node for node in ordered if node in read and node not in inside]
+    return Subgraph(inputs, [node for node in ordered if node in inside], outputs)
 
 
-def _users(node: fx.Node) -> list[fx.Node]:
-    return list(node.users)
-
-
-def _operands(node: fx.Node) -> list[fx.Node]:
-    return list(node.all_input_nodes)
-
-
-def _through_views(
-    starts: list[fx.Node], neighbours: Callable[[fx.Node], list[fx.Node]], with_views: bool = False
-) -> set[fx.Node]:
-    """The neighbours of `starts`, where a view leads on to its own."""
+def _reached(starts: list[fx.Node], direction: str) -> set[fx.Node]:
+    """The neighbours of `starts` in one direction, and those of each view among them."""
     found: set[fx.Node] = set()
     waiting = list(starts)
     while waiting:
-        fresh = set(neighbours(waiting.pop())) - found
+        fresh = set(getattr(waiting.pop(), direction)) - found
         found |= fresh
         waiting += filter(_is_free, fresh)
-    return found if with_views else {node for node in found if not _is_free(node)}
+    return found
