@@ -15,6 +15,7 @@ from tests.kernel.test_schedules import backend_with, on_x86
 from zyxc import DType, Tensor, jit
 from zyxc.backends.executable import Executable
 from zyxc.graph import build
+from zyxc.graph.interpreter import interpret
 from zyxc.graph.narrow import WIDE
 from zyxc.graph.ops import Op
 from zyxc.graph.program import Program
@@ -23,6 +24,7 @@ from zyxc.kernel.listing import verify
 from zyxc.kernel.loops import Intrinsic
 from zyxc.kernel.lowering import Piece
 from zyxc.tune.bench import Bench, Rejected, forms_of
+from zyxc.tune.oracle import examples_for
 
 BF16, F16, I8, U8 = DType.BF16, DType.F16, DType.I8, DType.U8
 PAIRS = [(BF16, BF16), (U8, I8), (I8, I8), (I8, U8), (F16, F16), (U8, U8)]
@@ -151,6 +153,30 @@ def test_code_compiles_for_aarch64(empty_cache, monkeypatch):
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
     compiled(backend_with("aarch64-linux-gnu-gcc"), seed=2, each=1)
     assert "fcvtl" in instructions_in(empty_cache, "aarch64-linux-gnu-objdump")
+
+
+def with_rounded_operand(x, weight):
+    x = build.cast(build.cast(x.apply(Op.TANH), BF16), DType.F32)
+    return einsum("mk,nk->mn")(x, build.cast(weight, DType.F32))
+
+
+def with_result_in_bytes(x, weight):
+    sums = einsum("mk,nk->mn")(build.cast(x, DType.I32), build.cast(weight, DType.I32))
+    steps = (build.cast(sums, DType.F32) * 0.3).apply(Op.ROUND)
+    return build.cast(steps.apply(Op.MAX, 0).apply(Op.MIN, 255), U8)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtypes"),
+    [(with_rounded_operand, (DType.F32, BF16)), (with_result_in_bytes, (U8, I8))],
+)
+def test_the_tuner_notices_one_term_missing_from_thousands(function, dtypes):
+    inputs = [build.placeholder(at, (32, 2048), dtype) for at, dtype in enumerate(dtypes)]
+    program = Program.capture(inputs, [function(*inputs)])
+    (example,) = examples_for(program, is_strict=False)
+    x, weight = example.inputs[0], example.inputs[1].copy()
+    weight[:, -1] = 0
+    assert example.mismatch(interpret(program, [x, weight]))
 
 
 @pytest.mark.parametrize(("left", "right"), [(255, -128), (255, 127), (-128, -128)])

@@ -25,7 +25,8 @@ def first(result):
 
 
 def frozen(model, x, **options):
-    with Tape(x := Tensor(x)) as tape:
+    """On other values than it is replayed with."""
+    with Tape(x := Tensor(np.zeros_like(x.numpy()))) as tape:
         return tape.freeze([first(model(x))], **options)
 
 
@@ -48,7 +49,9 @@ def test_the_arithmetic_of_a_linear_layer(backend):
     beyond = 2 * x
     inputs = (np.clip(np.rint(beyond / step) + zero, 0, 255) - zero) * step
     expected = inputs @ (np.rint(weight / scale) * scale).T + layer.bias.numpy()
-    np.testing.assert_allclose(zyxc.jit(small)(beyond), expected, atol=1e-5)
+    compiled = zyxc.jit(small)
+    compiled(x)
+    np.testing.assert_allclose(compiled(beyond), expected, atol=1e-5)
     np.testing.assert_allclose(small(beyond), expected, atol=1e-5)
 
 
@@ -194,6 +197,15 @@ def test_gradients_pass_through_the_rounding():
     with Tape() as tape:
         got, expected = (tape.gradient(each(x).square().sum(), x)[0] for each in (small, layer))
     assert error(got, expected) < 0.03
+
+
+def test_other_tensors_are_read_at_their_current_values():
+    weight, prompt = Tensor(normal(8, 8)), Tensor(normal(3, 8, seed=1))
+    small = zyxc.quantize(lambda gain: prompt @ weight * gain, Tensor(1.0), skip=prompt)
+    compiled = zyxc.jit(small)
+    before = compiled(Tensor(1.0))
+    prompt.assign(prompt.flip(0))
+    np.testing.assert_allclose(compiled(Tensor(1.0)), before.flip(0), atol=1e-6)
 
 
 def test_what_is_refused():

@@ -23,9 +23,9 @@ def is_widening(node: Node) -> bool:
 
 
 def beneath(node: Node, ops: Collection[Op], ends: Container[Node] = ()) -> tuple[Node, list[Node]]:
-    """What `node` is a view of by way of `ops` and markers, and those views, innermost first."""
+    """What `node` is a view of by way of `ops`, and those that are no markers, innermost first."""
     views = []
-    while (node.op in ops or node.op in MARKERS) and node not in ends:
+    while node.op in ops and node not in ends:
         views += [node] * (node.op not in MARKERS)
         node = node.inputs[0]
     return node, views[::-1]

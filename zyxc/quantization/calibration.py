@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,8 +44,13 @@ class Findings:
         return Weight.of(array, axes, self.inputs, self.tensor._node.device)
 
 
-def calibrated(function: Callable[..., Any], calibration: Any) -> list[Findings]:
-    """For each float tensor that `function` reads, in that order. Its assigns are undone."""
+def calibrated(
+    function: Callable[..., Any], calibration: Any, skipped: Container[int]
+) -> list[Findings]:
+    """For each float tensor that `function` reads, in that order. Its assigns are undone.
+
+    The tensors whose ids are `skipped` count as no weights.
+    """
     found: dict[int, Findings] = {}
     number = 0
     for number, (args, kwargs) in enumerate(_batches(calibration), 1):
@@ -56,7 +61,7 @@ def calibrated(function: Callable[..., Any], calibration: Any) -> list[Findings]
             for node, cell in call.held.items()
             if node.dtype.is_float
         }
-        matrices = {node for node in held if len(node.shape) > 1}
+        matrices = {n for n in held if len(n.shape) > 1 and id(call.held[n]) not in skipped}
         uses = [use for node in call.computed if (use := use_in(node, matrices))]
         for use in uses:
             channels, axes = held[use.weight].channels, use.channel_axes()

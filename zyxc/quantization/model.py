@@ -40,21 +40,17 @@ def quantize(model: Callable[..., Any], calibration: Any, *, skip: Any = ()) -> 
         )
     skipped = set(map(id, _tensors_of(skip)))
     if not isinstance(model, Module):
-        findings = enumerate(calibrated(model, calibration))
-        members = [
-            Member(str(number), found.tensor, None if id(found.tensor) in skipped else found)
-            for number, found in findings
-        ]
-        return Quantized(model, members)
+        findings = enumerate(calibrated(model, calibration, skipped))
+        return Quantized(model, (Member(str(at), found.tensor, found) for at, found in findings))
     twins: dict[int, Any] = {}
     twin = _twin(model, twins).eval()
     if not skipped <= twins.keys():
         raise SettingError("quantize: skip has a layer or tensor that is no part of the model")
     fixed = {id(twins[key]) for key in skipped}.union(map(id, twin.buffers()))
-    weights = {id(f.tensor): f for f in calibrated(twin, calibration) if id(f.tensor) not in fixed}
+    read = {id(found.tensor): found for found in calibrated(twin, calibration, fixed)}
     named: dict[int, Member] = {}
     for name, tensor, _, _, is_saved in twin._tensors():
-        named.setdefault(id(tensor), Member(name, tensor, weights.get(id(tensor)), is_saved))
+        named.setdefault(id(tensor), Member(name, tensor, read.get(id(tensor)), is_saved))
     return Quantized(twin, named.values())
 
 
@@ -86,7 +82,7 @@ def _twin(value: Any, twins: dict[int, Any]) -> Any:
 class Member(NamedTuple):
     name: str
     tensor: Cell
-    findings: Findings | None  # None keeps it as it is
+    findings: Findings | None  # None if calibration never read it
     is_saved: bool = True
 
 

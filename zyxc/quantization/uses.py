@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from zyxc.graph.narrow import REARRANGING, beneath
 from zyxc.graph.node import Node
-from zyxc.graph.ops import Op
+from zyxc.graph.ops import MARKERS, Op
 from zyxc.kernel.frame import through_view
 from zyxc.kernel.index import Variable
 
-_ON_THE_WAY = REARRANGING | {Op.SLICE, Op.CAST}
+_ON_THE_WAY = REARRANGING | MARKERS | {Op.SLICE, Op.CAST}
 # Beyond this many terms, a sum of products of bytes could leave I32.
 _DEEPEST = (2**31 - 1) // (255 * 127)
 

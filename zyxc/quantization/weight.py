@@ -90,6 +90,7 @@ class Weight:
 
     def _product(self, use: Use, node: Node, values: Node, scales: Node) -> Node:
         step, zero = node_of(self.input_scale), node_of(self.input_zero)
+        # Not beneath markers: one may be how an input enters an open tape.
         source, views = beneath(node.inputs[1 - use.side], REARRANGING)
         operands = [values, viewed(_in_bytes(source, step, zero), views)]
         sums = widened_product(node, operands[::-1] if use.side else operands)

@@ -26,7 +26,7 @@ from zyxc.tensor.random import is_draw_count
 from zyxc.tensor.trace import Trace
 
 # Rounding goes beneath these, so that what is stored for a convolution is narrow, and stored once.
-_VIEWS = REARRANGING | {Op.PAD}
+_VIEWS = REARRANGING | MARKERS | {Op.PAD}
 _POINTWISE = ELEMENTWISE | VIEWS | MARKERS
 # A gradient's largest element is brought just above 2**14; F16 ends short of 2**16.
 _SCALED_EXPONENT = 14
@@ -36,14 +36,13 @@ _LEAST_SCALED = 2.0**-100
 def in_precision(trace: Trace, dtype: DType) -> Trace:
     """`trace` with every F32 product but attention's taking its operands as `dtype`."""
     nodes = ancestors([*trace.results, *trace.collectives])
-    exact = _attention_products(nodes)
-    products = {n for n in nodes if n.op is Op.CONTRACT and n.dtype is DType.F32 and n not in exact}
+    products = set(filter(_is_full_product, nodes)) - _attention_products(nodes)
     seeds = set(filter(is_seed, nodes)) if dtype is DType.F16 else set()
     gradients = _descendants(seeds, nodes)
     narrowed = functools.cache(functools.partial(_narrowed, dtype))
 
     def change(original: Node, node: Node) -> Node:
-        if original not in products or not all(x.size for x in node.inputs):
+        if original not in products:
             return node
         operands, factors = [], []
         for traced, operand in zip(original.inputs, node.inputs, strict=True):
@@ -68,10 +67,15 @@ def in_precision(trace: Trace, dtype: DType) -> Trace:
     return _skipping_overflows(lowered, {copies[node] for node in _descendants(products, nodes)})
 
 
+def _is_full_product(node: Node) -> bool:
+    if node.op is not Op.CONTRACT or node.dtype is not DType.F32:
+        return False
+    is_narrow = all(is_widening(beneath(operand, _VIEWS)[0]) for operand in node.inputs)
+    return not is_narrow and all(operand.size for operand in node.inputs)
+
+
 def _narrowed(dtype: DType, x: Node, is_scaled: bool) -> tuple[Node, Node | None]:
     """`x` as `dtype`, and the power of two that a product of it must be multiplied by, if any."""
-    if is_widening(x) and x.inputs[0].dtype is dtype:
-        return x.inputs[0], None
     if not is_scaled or not x.size:
         return build.cast(x, dtype), None
     size = x.apply(Op.ABS)

@@ -14,6 +14,7 @@ import numpy as np
 
 from zyxc.graph.dtypes import Array, DType, from_bits, to_bits
 from zyxc.graph.interpreter import evaluate
+from zyxc.graph.narrow import WIDE
 from zyxc.graph.ops import ELEMENTWISE, TRANSCENDENTAL, VIEWS, Op
 from zyxc.graph.program import Instruction, Program
 
@@ -55,15 +56,28 @@ def radii(program: Program, inputs: Sequence[Array]) -> list[Array]:
     """The radius of each of the program's outputs. It costs many runs of the interpreter."""
     last_use = {at: user for user, each in enumerate(program.instructions) for at in each.operands}
     balls = {slot: _Ball(value, _exact(value)) for slot, value in enumerate(inputs)}
+    demanded = _narrowings_for_products(program)
     with np.errstate(all="ignore"):
         for at, instruction in list(enumerate(program.instructions))[program.input_count :]:
             operands = [balls[operand] for operand in instruction.operands]
             value = evaluate(instruction, [operand.value for operand in operands])
-            balls[at] = _Ball(value, _radius(instruction, value, operands))
+            balls[at] = _Ball(value, _radius(instruction, value, operands, at in demanded))
             for operand in set(instruction.operands).difference(program.outputs):
                 if last_use[operand] == at:
                     del balls[operand]
     return [balls[at].radius for at in program.outputs]
+
+
+def _narrowings_for_products(program: Program) -> set[int]:
+    """Casts that no kernel may leave out or do another way, so that their rounding is no excuse."""
+    steps, found = program.instructions, set()
+    operands = (steps[at] for step in steps if step.op is Op.CONTRACT for at in step.operands)
+    for at in (operand.operands[0] for operand in operands if operand.op is Op.CAST):
+        while steps[at].op in VIEWS:
+            at = steps[at].operands[0]
+        if steps[at].op is Op.CAST and steps[at].dtype in WIDE:
+            found.add(at)
+    return found
 
 
 def _exact(value: Array) -> Array:
@@ -82,7 +96,9 @@ def _in_double(instruction: Instruction, *operands: Array, **changes: object) ->
     )
 
 
-def _radius(instruction: Instruction, value: Array, operands: list[_Ball]) -> Array:
+def _radius(
+    instruction: Instruction, value: Array, operands: list[_Ball], is_demanded: bool
+) -> Array:
     op, dtype = instruction.op, instruction.dtype
     spreads = [operand.radius for operand in operands]
     if not operands or not value.size:
@@ -94,7 +110,7 @@ def _radius(instruction: Instruction, value: Array, operands: list[_Ball]) -> Ar
     if op is Op.GATHER:
         return np.asarray(spreads[1] + _in_double(instruction, spreads[0], operands[1].value))
     if op in ELEMENTWISE:
-        radius = _elementwise(instruction, value, operands)
+        radius = _elementwise(instruction, value, operands, is_demanded)
     elif op is Op.CALL:
         # Nothing is known of a routine's condition, so half the digits are taken on trust.
         trusted = math.sqrt(Limits.of(dtype).epsilon) if dtype.is_float else 0
@@ -113,7 +129,9 @@ def _radius(instruction: Instruction, value: Array, operands: list[_Ball]) -> Ar
     return np.broadcast_to(np.where(is_unknown, np.inf, radius), value.shape)
 
 
-def _elementwise(instruction: Instruction, value: Array, operands: list[_Ball]) -> Array:
+def _elementwise(
+    instruction: Instruction, value: Array, operands: list[_Ball], is_demanded: bool
+) -> Array:
     """The furthest that the result moves at the ends of its operands' ranges, and its rounding."""
     op, dtype = instruction.op, instruction.dtype
     spread = np.asarray(sum(operand.radius for operand in operands))
@@ -132,7 +150,7 @@ def _elementwise(instruction: Instruction, value: Array, operands: list[_Ball]) 
                 radius, _distance(moved, value) if dtype.is_float else moved != value
             )
         radius = radius + _unknown(_is_singular(instruction, centres, operands))
-    if not dtype.is_float:
+    if is_demanded or not dtype.is_float:
         return radius
     precise = _in_double(instruction, *centres)
     epsilon, smallest, _ = Limits.of(dtype)

@@ -1,0 +1,100 @@
+"""In a plan, each product sees narrow operands, and weights are narrowed and packed once."""
+
+import numpy as np
+import pytest
+
+import zyxc
+from tests.precision.test_mixed import normal
+from tests.precision.test_quantize import error, first
+from zyxc import DType, Tape, Tensor, nn
+from zyxc.kernel.dots import narrow_source
+from zyxc.kernel.lowering import lower
+from zyxc.plan import search
+from zyxc.plan.assembly import assemble
+
+
+@pytest.fixture
+def kernels(monkeypatch, empty_cache):
+    """The candidates of the last plan that was assembled."""
+    found = []
+
+    def assembling(*arguments):
+        executable, found[:] = assemble(*arguments)
+        return executable, found[:]
+
+    monkeypatch.setattr(search, "assemble", assembling)
+    zyxc.manual_seed(0)
+    return found
+
+
+def operand_types(kernels):
+    """For each product that a replay computes, what its factors were widened from."""
+    pieces = (each.kernel.piece for each in kernels if not each.is_steady and not each.pattern)
+    folds = (fold for piece in pieces for c in lower(piece).computations for fold in c.folds)
+    return [
+        {source and source.dtype for source in map(narrow_source, fold.factors)}
+        for fold in folds
+        if len(fold.factors) == 2
+    ]
+
+
+class Branches(nn.Module):
+    """For merge-matmuls, and with one row for a product that is no matrix."""
+
+    def __init__(self):
+        self.layers = [nn.Linear(64, 8) for _ in range(3)]
+
+    def forward(self, x):
+        a, b, c = (layer(x) for layer in self.layers)
+        return a * b + self.layers[2](c[0].repeat(8))
+
+
+def convolutions():
+    """For winograd and fold-batch-norm."""
+    stage = [nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU()]
+    return nn.Sequential(*stage, nn.Conv2d(32, 16, 3, padding=1)).eval()
+
+
+@pytest.mark.parametrize("how", ["precision", "tensors", "quantize"])
+@pytest.mark.parametrize(("make", "shape"), [(Branches, (24, 64)), (convolutions, (1, 32, 12, 12))])
+def test_inference(kernels, make, shape, how):
+    model, x = make(), Tensor(normal(*shape))
+    expected = zyxc.jit(device="reference")(lambda x: model(x))(x)
+    if how == "tensors":
+        model, x = model.to(DType.BF16), x.to(DType.BF16).realize()
+    elif how == "quantize":
+        model = zyxc.quantize(model, x)
+    with Tape(x) as tape:
+        step = tape.freeze([model(x)], precision="bf16" if how == "precision" else None)
+    assert error(step.replay([x])[0], expected) < 0.03
+    narrow = {DType.U8, DType.I8} if how == "quantize" else {DType.BF16}
+    assert operand_types(kernels)
+    assert all(types == narrow for types in operand_types(kernels))
+    weights = {value for each in kernels if each.is_steady for value in each.outputs}
+    assert all(value.dtype in narrow for value in weights if value.size > 64)
+    assert how != "precision" or weights
+
+
+def test_the_gradient_of_an_unrolled_loop_is_one_narrow_product(kernels):
+    model, x = nn.RNN(16, 16), Tensor(normal(8, 6, 16))
+
+    def gradients(x):
+        with Tape() as tape:
+            return tape.gradient(first(model(x)).square().sum(), model)
+
+    expected = gradients(x)
+    got = zyxc.jit(precision="bf16")(gradients)(x)
+    assert max(map(error, got, expected)) < 0.02
+    assert all(types == {DType.BF16} for types in operand_types(kernels))
+    assert len(operand_types(kernels)) <= 2 * 6 + 3
+
+
+def test_a_search_rejects_no_schedule(kernels):
+    layer, x = nn.Linear(131, 70), normal(37, 131)
+    small = zyxc.quantize(layer, x)
+    for model, options in ((layer, {"precision": "bf16"}), (small, {})):
+        with Tape(given := Tensor(x)) as tape:
+            step = tape.freeze([model(given).tanh()], tune=1, **options)
+        assert step.plan.trials > 0
+        assert "rejected" not in step.explain()
+        np.testing.assert_allclose(step.replay([x])[0], layer(given).tanh(), atol=0.04)
