@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 # Each target hands ARGS to its command: make bench ARGS="mlp --odd"
 demo: .venv/has-demo
@@ -20,6 +20,12 @@ lint: .venv/has-test .venv/has-lint
 
 bench: .venv/has-bench
 	$(BIN)/python -m bench $(ARGS)
+
+# On a machine with a GPU: the tests that need one, then the race against PyTorch on it.
+gpu: .venv/has-test .venv/has-bench
+	@if command -v nvidia-smi >/dev/null; then $(MAKE) .venv/has-cuda || echo "Going on without CUDA"; fi
+	$(BIN)/pytest -m gpu -n 4 --dist loadgroup
+	$(BIN)/python -m bench --gpu $(ARGS)
 
 # The name after "has-" is an extra in pyproject.toml.
 .venv/has-%: pyproject.toml | $(BIN)/pip

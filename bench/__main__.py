@@ -1,7 +1,8 @@
-"""Race zyxc against its peers on the CPU, or look into its plan for one workload.
+"""Race zyxc against its peers or look into its plan for one workload.
 
 python -m bench                   every workload
 python -m bench mlp gpt --odd     some, at sizes that suit no vector width
+python -m bench --gpu             on the best real GPU, against PyTorch and torch.compile
 python -m bench dispatch          the cost of a call: a one-element graph, against jax.jit
 python -m bench profile gpt       zyxc alone, with your own cache; prints the plan
 python -m bench search            the schedule search against random search, and with seeds
@@ -9,17 +10,21 @@ python -m bench search            the schedule search against random search, and
 
 import argparse
 import json
+import os
 import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
 
 from bench import machine, report, search
-from bench.contenders import DEFAULT_PEERS, PEERS, VARIANTS, Entry, with_zyxc
+from bench.contenders import DEFAULT_PEERS, GPU_PEERS, PEERS, VARIANTS, Entry, with_zyxc
 from bench.race import race
 from bench.worker import endless, median_step
 from bench.workloads import WORKLOADS, Problem
-from zyxc import settings
+from zyxc import BackendError, settings
+from zyxc.backends.devices import ON_HOST, backend_for, canonical_device
+from zyxc.backends.gpu.platforms import real_gpus, survey
+from zyxc.report.meters import meter_for
 
 
 def _parse():
@@ -36,6 +41,7 @@ def _parse():
     add("--variants", nargs="*", default=[], choices=VARIANTS, metavar="NAME", help=variants)
     add("--tune", type=settings.seconds, metavar="SECONDS", help="zyxc's budget a workload")
     add("--disable", action="append", default=[], metavar="NAME", help="a rule or pattern of zyxc")
+    add("--gpu", nargs="?", const="", metavar="DEVICE", help="(default: the best real one)")
     add("--rounds", type=int, default=7, help="turns for each contender (default: 7)")
     add("--turn", type=settings.seconds, default=0.5, metavar="SECONDS", help="(default: 0.5)")
     add("--json", type=Path, metavar="FILE", help="also write the race's figures here")
@@ -48,6 +54,16 @@ def _parse():
             parser.error("profile needs a workload, and takes neither --json nor --peers")
     if unknown := [name for name in options.workloads if name not in WORKLOADS]:
         parser.error(f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
+    options.device = "c"
+    if options.gpu is not None:
+        try:
+            options.device = canonical_device(options.gpu or next(iter(real_gpus()), "c"))
+        except BackendError as error:
+            parser.error(str(error))
+        if options.device in ON_HOST:
+            parser.error("--gpu: there is no real GPU here; an emulated one can be named")
+        if not set(options.peers or ()) <= set(GPU_PEERS):
+            parser.error(f"--gpu: the peers are {', '.join(GPU_PEERS)}")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
     if options.json and not options.json.parent.is_dir():
@@ -71,9 +87,14 @@ def _profile(entry, seconds):
 
 
 def _race_all(entries, options):
-    first, cpu = entries[0], machine.describe()
-    peak = machine.peak_flops(first.threads)
-    peers = DEFAULT_PEERS if options.peers is None else list(dict.fromkeys(options.peers))
+    first, usual = entries[0], DEFAULT_PEERS if options.gpu is None else GPU_PEERS
+    if options.gpu is None:
+        cpu, peak = machine.describe(), machine.peak_flops(first.threads)
+    else:
+        backend = backend_for(first.device, settings.current())
+        cpu, peak = backend.description, meter_for(backend).flop_rate()
+        cpu += " (emulated on the CPU, where PyTorch runs too)" * first.is_emulated
+    peers = usual if options.peers is None else list(dict.fromkeys(options.peers))
     facts = {"command": sys.argv[1:], "cpu": cpu, "threads": first.threads, "peak_flops": peak}
     outcomes = []
     for entry in entries:
@@ -94,6 +115,11 @@ def _race_all(entries, options):
     return not any(outcome.failures for outcome in outcomes)
 
 
+def _is_emulated(device):
+    name, _, index = device.partition(":")
+    return device not in ON_HOST and not survey(name).adapters[int(index or 0)].is_real
+
+
 def main():
     if sys.argv[1:2] == ["search"]:
         search.main(sys.argv[2:])
@@ -101,10 +127,10 @@ def main():
     options = _parse()
     threads = settings.current().threads
     names = options.workloads or [name for name in WORKLOADS if name != "dispatch"]
-    entries = [
-        Entry("zyxc", name, options.scale, threads, options.tune, tuple(options.disable))
-        for name in names
-    ]
+    settled = options.scale, threads, options.tune, tuple(options.disable)
+    place = {"device": options.device, "is_emulated": _is_emulated(options.device)}
+    entries = [Entry("zyxc", name, *settled, **place) for name in names]
+    os.environ["ZYXC_BACKEND"] = options.device
     if options.profile:
         for entry in entries:
             _profile(entry, options.rounds * options.turn)

@@ -154,16 +154,18 @@ def _write_model(problem, contenders, folder):
 
 
 def _environment(entry):
-    """Empty caches for all but a warm start, the CPU only, and OpenBLAS not pinned to a core."""
+    """Empty caches for all but a warm start, one device, and OpenBLAS not pinned to a core."""
     owner = "zyxc:default" if entry.contender == "zyxc:warm" else entry.contender
     cache = Path(entry.folder) / f"{owner.replace(':', '-')}.cache"
     cache.mkdir(exist_ok=True)
     unset = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "ZYXC_TUNE", "JAX_COMPILATION_CACHE_DIR")
     return {name: value for name, value in os.environ.items() if name not in unset} | {
-        "ZYXC_BACKEND": "c",
+        "ZYXC_BACKEND": entry.device,
         "ZYXC_CACHE": str(cache),
         "ZYXC_THREADS": str(entry.threads),
         "TORCHINDUCTOR_CACHE_DIR": str(cache),
+        "TRITON_CACHE_DIR": str(cache),
+        "POCL_CACHE_DIR": str(cache),
         "TMPDIR": str(cache),  # inductor keeps precompiled headers there
         "JAX_PLATFORMS": "cpu",
         "CACHEDB": str(cache / "tinygrad.db"),

@@ -8,8 +8,8 @@ from zyxc.backends.c.binaries import Binaries
 from zyxc.backends.c.dialect import CPrinter
 from zyxc.backends.c.runner import CRunner
 from zyxc.backends.c.toolchain import Toolchain, find_toolchain
-from zyxc.backends.executable import Code, Executable, Routine, Workspace
-from zyxc.kernel.loops import Intrinsic, LoopKernel, Space
+from zyxc.backends.executable import Code, Executable, Routine
+from zyxc.kernel.loops import Intrinsic, LoopKernel
 from zyxc.kernel.target import Target
 from zyxc.settings import Settings
 
@@ -41,14 +41,8 @@ class CBackend:
 
     def render(self, kernel: LoopKernel) -> Routine:
         printer = (self.target.vector_bytes, self._has_avx, self._has_fma)
-        return Routine(
-            tuple(CPrinter(*printer).code(each, kernel.arguments) for each in kernel.functions),
-            tuple(
-                Workspace(buffer.nbytes, buffer.is_steady)
-                for buffer in kernel.arguments
-                if buffer.space is Space.WORKSPACE
-            ),
-        )
+        codes = (CPrinter(*printer).code(each, kernel.arguments) for each in kernel.functions)
+        return Routine.of(kernel, codes)
 
     def adopt(self, binary: bytes) -> str:
         return self._binaries.adopt(binary)

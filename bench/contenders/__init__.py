@@ -24,6 +24,7 @@ VARIANTS = [
 LOW_PRECISION = {"zyxc:bf16": 0.02, "zyxc:f16": 0.003, "zyxc:int8": 0.1}
 VARIANTS += LOW_PRECISION
 MODULES |= dict.fromkeys(VARIANTS, "with_zyxc_variants")
+GPU_PEERS = ["torch", "torch.nn.LSTM", "torch.compile"]
 DEFAULT_PEERS = [name for name in PEERS if name != "tinygrad"]
 
 
@@ -38,6 +39,8 @@ class Entry:
     tune: float | None = None
     disable: tuple[str, ...] = ()
     folder: str = ""  # holds the weights, and receives the first results
+    device: str = "c"  # zyxc's. With any other, PyTorch uses its GPU too.
+    is_emulated: bool = False  # The device is really the CPU, so that is where PyTorch stays.
 
 
 def takes_part(contender, problem):

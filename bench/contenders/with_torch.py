@@ -40,7 +40,7 @@ class TorchLayers(Layers):
         return x.chunk(count, dim=-1)
 
     def zeros(self, *shape):
-        return torch.zeros(shape)
+        return next(iter(self.weights.values())).new_zeros(shape)
 
     def relu(self, x):
         return x.relu_()
@@ -56,7 +56,7 @@ class FusedLstmLayers(TorchLayers):
 
     def lstm(self, x, width):
         weights, biases = zip(self.pair("input"), self.pair("hidden"), strict=True)
-        start = torch.zeros(1, len(x), width)
+        start = x.new_zeros(1, len(x), width)
         options = {"has_biases": True, "num_layers": 1, "dropout": 0.0, "bidirectional": False}
         _, hidden, _ = torch.lstm(
             x, (start, start), [*weights, *biases], train=True, batch_first=True, **options
@@ -65,11 +65,11 @@ class FusedLstmLayers(TorchLayers):
 
 
 class Model(torch.nn.Module):
-    def __init__(self, problem, layers, weights):
+    def __init__(self, problem, layers, weights, device="cpu"):
         super().__init__()
         self.problem, self.layers = problem, layers
         self.weights = torch.nn.ParameterDict(
-            {name: torch.nn.Parameter(_tensor(array)) for name, array in weights.items()}
+            {name: torch.nn.Parameter(_tensor(array, device)) for name, array in weights.items()}
         )
         # Looking a name up in a plain dict is quicker.
         self.by_name = dict(self.weights)
@@ -83,12 +83,14 @@ def prepare(entry, problem, weights, batches):
     torch.set_num_threads(entry.threads)
     torch.set_grad_enabled(problem.trains)
     layers = FusedLstmLayers if entry.contender == "torch.nn.LSTM" else TorchLayers
-    model = Model(problem, layers, weights).train(problem.trains)
+    device = "cpu" if entry.device == "c" or entry.is_emulated else _use_gpu()
+    model = Model(problem, layers, weights, device).train(problem.trains)
     if entry.contender == "torch.compile":
-        model.compile(fullgraph=True, options={"cpp_wrapper": True, "freezing": not problem.trains})
-    batches = [[_tensor(array) for array in batch] for batch in batches]
+        launching = "triton.cudagraphs" if device == "cuda" else "cpp_wrapper"
+        model.compile(fullgraph=True, options={launching: True, "freezing": not problem.trains})
+    batches = [[_tensor(array, device) for array in batch] for batch in batches]
     if not problem.trains:
-        return lambda batch: model(*batch).numpy(), batches
+        return lambda batch: model(*batch).cpu().numpy(), batches
     optimizer = torch.optim.Adam(model.parameters(), lr=LEARNING_RATE, fused=True)
 
     def step(batch):
@@ -101,7 +103,15 @@ def prepare(entry, problem, weights, batches):
     return step, batches
 
 
-def _tensor(array):
+def _use_gpu():
+    """In full F32, as zyxc is."""
+    if not (found := torch.accelerator.current_accelerator(check_available=True)):
+        raise SystemExit("this build of PyTorch reaches no GPU; install one that does")
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
+    return found.type
+
+
+def _tensor(array, device="cpu"):
     # A copy, because PyTorch aligns its own memory and NumPy does not.
     layout = torch.channels_last if array.ndim == 4 else torch.contiguous_format
-    return torch.from_numpy(array).clone(memory_format=layout)
+    return torch.from_numpy(array).to(device, copy=True, memory_format=layout)

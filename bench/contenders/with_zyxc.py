@@ -69,7 +69,9 @@ def replaying(frozen, problem, batches):
     def step(batch):
         return read(frozen.replay(batch)[0])
 
-    return step, [[Tensor(array) for array in batch] for batch in batches]
+    return step, [
+        [Tensor(array, device=frozen.plan.device) for array in batch] for batch in batches
+    ]
 
 
 def prepare(entry, problem, weights, batches):

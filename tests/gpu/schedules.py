@@ -56,10 +56,10 @@ def run_alone(backend, names, seed):
         runner, example = backend.load(executable), examples_for(piece.program, False)[0]
         for slot, (array, layout) in enumerate(zip(example.inputs, piece.layouts, strict=False)):
             runner.bind(slot, array.transpose(layout).copy())
-        outputs = [
-            np.asarray(found)
-            .reshape([found.shape[at] for at in order])
-            .transpose(np.argsort(order))
-            for found, order in zip(runner.run(), piece.layouts[len(example.inputs) :], strict=True)
-        ]
-        assert example.mismatch(outputs) is None, title
+        outputs = map(in_program_order, runner.run(), piece.layouts[len(example.inputs) :])
+        assert example.mismatch(list(outputs)) is None, title
+
+
+def in_program_order(stored, layout):
+    shape = [stored.shape[axis] for axis in layout]
+    return np.asarray(stored).reshape(shape).transpose(np.argsort(layout))

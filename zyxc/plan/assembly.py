@@ -147,7 +147,8 @@ class _Assembly:
                 else:
                     steps.append(step)
         groups = setups.finished()
-        places, arena_bytes = _placed(self._places, groups, steps, setups.products)
+        place = arena.place_apart if self._problem.kernels.binds_allocations else arena.place
+        places, arena_bytes = _placed(self._places, groups, steps, setups.products, place)
         return Executable(places, groups, tuple(steps), arena_bytes)
 
     def _steady_values(self) -> set[Node]:
@@ -214,7 +215,11 @@ class _Setups:
 
 
 def _placed(
-    places: list[Place], setups: Sequence[Setup], steps: Sequence[Step], steady: set[int]
+    places: list[Place],
+    setups: Sequence[Setup],
+    steps: Sequence[Step],
+    steady: set[int],
+    place: Callable[[Sequence[arena.Life]], tuple[list[int], int]],
 ) -> tuple[tuple[Place, ...], int]:
     """The places with their offsets. What a setup leaves for the steps must outlast everything."""
     early = [step for setup in setups for step in setup.steps]
@@ -226,7 +231,7 @@ def _placed(
                 first = spans.get(buffer, (time,))[0]
                 spans[buffer] = (-1, AT_THE_END) if lasts else (first, time)
     lives = [arena.Life(*span, places[buffer].form.nbytes) for buffer, span in spans.items()]
-    offsets, total = arena.place(lives)
+    offsets, total = place(lives)
     moved = dict(zip(spans, offsets, strict=True))
     return tuple(p._replace(at=moved.get(buffer, p.at)) for buffer, p in enumerate(places)), total
 

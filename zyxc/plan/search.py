@@ -279,7 +279,7 @@ class _Search:
         else:
             notes.append("The kernels are those that a search on record chose.")
         plan = Plan(
-            device=self._backend.name,
+            device=self._backend.device,
             kernels=tuple(self._planned(c) for c in kernels if not c.is_steady),
             setup=tuple(self._planned(c) for c in kernels if c.is_steady),
             peak_bytes=executable.arena_bytes + executable.scratch_bytes[1] + outputs,
@@ -311,7 +311,7 @@ class _Search:
         return PlannedKernel(
             candidate.name,
             candidate.ops,
-            self._backend.name,
+            self._backend.device,
             source,
             offer.shown(cost.schedule) if offer else cost.schedule,
             cost.seconds,
