@@ -99,6 +99,15 @@ def test_mixed_precision(tmp_path, precision):
     assert_same_bits(folder, [x], step.replay([x]))
 
 
+def test_a_quantized_layer(tmp_path):
+    x = Tensor.randn(24, 64)
+    layer = zyxc.quantize(nn.Linear(64, 48), [x])
+    step = frozen(lambda x: [layer(x)], x)
+    build(folder := exported(step, tmp_path / "out"))
+    assert_same_bits(folder, [-x], step.replay([-x]))
+    assert (folder / "model.weights").stat().st_size < 2 * 64 * 48
+
+
 def test_a_step_that_does_nothing(tmp_path):
     build(folder := exported(frozen(list), tmp_path / "out"), *STRICT)
     assert run_on(folder, [], 0)[0].returncode == 0
