@@ -74,15 +74,15 @@ def _tunable(
 ) -> list[Freeze]:
     found = freezes_of(target, arguments, tune=0, limit=limit, feeds=feeds)
     # The quickest go first, so that what they leave of their time passes to those that need it.
-    waiting = sorted((f for f in found if f.plan.basis), key=lambda freeze: freeze.plan.seconds)
-    if not waiting:
+    tunable = sorted((f for f in found if f.plan.basis), key=lambda freeze: freeze.plan.seconds)
+    if not tunable:
         raise BackendError(
             f"{target} runs on the reference backend, which has no kernels to tune; "
             "`zyxc doctor` shows the others"
         )
-    if len(waiting) < len(found):
-        console.print(f"Left out: {len(found) - len(waiting)} on the reference backend")
-    return waiting
+    if len(tunable) < len(found):
+        console.print(f"Left out: {len(found) - len(tunable)} on the reference backend")
+    return tunable
 
 
 def _tune_all(console: Console, freezes: Sequence[Freeze], budget: float) -> None:
