@@ -6,6 +6,7 @@ python -m bench --gpu             on the best real GPU, against PyTorch and torc
 python -m bench dispatch          the cost of a call: a one-element graph, against jax.jit
 python -m bench profile gpt       zyxc alone, with your own cache; prints the plan
 python -m bench search            the schedule search against random search, and with seeds
+python -m bench.generation        distilgpt2's tokens and speed against transformers
 """
 
 import argparse
