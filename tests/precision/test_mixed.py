@@ -1,5 +1,6 @@
 """`precision=`: products of rounded operands, and F16's scaled gradients and skipped steps."""
 
+import re
 import warnings
 from pathlib import Path
 
@@ -67,7 +68,7 @@ def test_a_weight_is_rounded_again_when_it_is_assigned():
 
 
 @each_precision
-def test_training_follows_full_precision(backend, precision):
+def test_training_follows_full_precision(precision):
     losses = []
     for each in (None, precision):
         step, batch, model, _ = training(each, optim.SGD)
@@ -101,7 +102,7 @@ def test_f16_gradients_survive_at_any_size(backend):
         np.testing.assert_allclose(got, expected * size, atol=5e-3 * size * np.abs(expected).max())
 
 
-def test_an_overflow_skips_the_step_and_says_so(backend):
+def test_an_overflow_skips_the_step_and_says_so():
     step, (x, y), model, optimizer = training("f16")
     step.replay([x, y])
     before = state_of(model, optimizer)
@@ -114,8 +115,8 @@ def test_an_overflow_skips_the_step_and_says_so(backend):
     assert state_of(model, optimizer) != before
 
 
-def test_a_skipped_step_keeps_arguments_and_draws_on():
-    @zyxc.jit(precision="f16", device="reference")
+def test_a_skipped_step_keeps_arguments_and_draws_on(backend):
+    @zyxc.jit(precision="f16")
     def step(weight, x):
         with Tape() as tape:
             weight.assign(weight - tape.gradient((x @ weight).square().sum(), weight)[0])
@@ -174,6 +175,16 @@ def test_attention_keeps_its_tiled_kernels():
         step = tape.freeze([mixed, *slopes], precision="bf16")
     patterns = {kernel.pattern for kernel in step.plan.kernels}
     assert {"attention/causal", "attention/causal/backward"} <= patterns
+
+
+def test_the_manual_runs(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs" / "precision.md").read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ZYXC_BACKEND", "reference")
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
+        exec(block, names)
+    np.testing.assert_allclose(names["again"](names["x"]), names["logits"], atol=1e-6)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8", DType.BF16, ["bf16"]])

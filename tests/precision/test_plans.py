@@ -1,5 +1,7 @@
 """In a plan, each product sees narrow operands, and weights are narrowed and packed once."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import zyxc
 from tests.precision.test_mixed import normal
 from tests.precision.test_quantize import error, first
 from zyxc import DType, Tape, Tensor, nn
+from zyxc.autotune_db import Store, Trial, Verdict
 from zyxc.kernel.dots import narrow_source
 from zyxc.kernel.lowering import lower
 from zyxc.plan import search
@@ -89,12 +92,14 @@ def test_the_gradient_of_an_unrolled_loop_is_one_narrow_product(kernels):
     assert len(operand_types(kernels)) <= 2 * 6 + 3
 
 
-def test_a_search_rejects_no_schedule(kernels):
+def test_a_search_rejects_no_schedule(empty_cache):
+    zyxc.manual_seed(0)
     layer, x = nn.Linear(131, 70), normal(37, 131)
     small = zyxc.quantize(layer, x)
     for model, options in ((layer, {"precision": "bf16"}), (small, {})):
         with Tape(given := Tensor(x)) as tape:
             step = tape.freeze([model(given).tanh()], tune=1, **options)
-        assert step.plan.trials > 0
-        assert "rejected" not in step.explain()
         np.testing.assert_allclose(step.replay([x])[0], layer(given).tanh(), atol=0.04)
+    with contextlib.closing(Store(empty_cache)) as store:
+        verdicts = {each.verdict for each in store.everything() if isinstance(each, Trial)}
+    assert verdicts == {Verdict.OK}
