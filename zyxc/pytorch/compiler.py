@@ -41,17 +41,17 @@ def compile_graph(
         partition_fn=_partition,
         decompositions=decompositions(),
     )
-    with _unrolling_lstms(module):
+    with contextlib.ExitStack() as stack:
+        if _has_lstm(module):  # With oneDNN, PyTorch would trace it as one call to that library.
+            flags = {"enabled": False, "allow_tf32": None, "fp32_precision": None}
+            stack.enter_context(torch.backends.mkldnn.flags(**flags))
         compiled: Callable[..., Any] = backend(module, example_inputs)
     return compiled
 
 
-def _unrolling_lstms(module: fx.GraphModule) -> contextlib.AbstractContextManager[Any]:
-    """PyTorch traces an LSTM as one call to oneDNN if it can, and otherwise step by step."""
+def _has_lstm(module: fx.GraphModule) -> bool:
     is_module = any(isinstance(each, torch.nn.LSTM) for each in module.modules())
-    if is_module or nodes.calls(module.graph, torch.lstm):
-        return torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None)
-    return contextlib.nullcontext()
+    return is_module or bool(nodes.calls(module.graph, torch.lstm))
 
 
 def _prepare(graph: fx.Graph) -> bool:
