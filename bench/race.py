@@ -43,11 +43,11 @@ class Outcome:
 class Worker:
     """A contender's process. It is stopped between requests, because thread pools spin."""
 
-    def __init__(self, entry):
+    def __init__(self, entry, module):
         self._log = Path(entry.folder) / f"{entry.contender}.log"
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "bench.worker", json.dumps(asdict(entry))],
+                [sys.executable, "-m", module, json.dumps(asdict(entry))],
                 cwd=Path(__file__).parent.parent,
                 env=_environment(entry),
                 stdin=subprocess.PIPE,
@@ -90,21 +90,29 @@ def race(entry, peers, rounds, round_seconds):
     """Race `entry`, which is zyxc's, against those of `peers` that can run its workload."""
     problem = Problem(entry.workload, entry.scale)
     contenders = [name for name in (entry.contender, *peers) if takes_part(name, problem)]
+    with tempfile.TemporaryDirectory(prefix="zyxc-bench-") as folder:
+        flops = _write_model(problem, contenders, Path(folder))
+        outcome = Outcome(problem.name, problem.scale, flops)
+        compete(outcome, replace(entry, folder=folder), contenders, rounds, round_seconds)
+    return outcome
+
+
+def compete(outcome, entry, contenders, rounds, round_seconds, module="bench.worker"):
+    """Fill in `outcome`, from one process of `module` for each contender."""
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="zyxc-bench-")))
-        outcome = Outcome(problem.name, problem.scale, _write_model(problem, contenders, folder))
         workers, timings = {}, {}
         for name in contenders:
-            print(f"{problem.name}: starting {name}", file=sys.stderr)
-            workers[name] = Worker(replace(entry, contender=name, folder=str(folder)))
+            print(f"{outcome.workload}: starting {name}", file=sys.stderr)
+            workers[name] = Worker(replace(entry, contender=name), module)
             stack.callback(workers[name].close)
             try:
                 timings[name] = Timing(**workers[name].reply())
             except WorkerError as error:
                 outcome.failures[name] = str(error)
-        if wrong := disagreements({name: np.load(folder / f"{name}.npy") for name in timings}):
+        results = {name: np.load(Path(entry.folder, f"{name}.npy")) for name in timings}
+        if wrong := disagreements(results):
             outcome.failures |= wrong
-            return outcome
+            return
         for number in range(rounds):
             # Going back and forth gives a steady drift of the machine no favourite.
             for name in list(timings)[:: -1 if number % 2 else 1]:
@@ -114,7 +122,6 @@ def race(entry, peers, rounds, round_seconds):
                     outcome.failures[name] = str(error)
                     del timings[name]
         outcome.timings = timings
-        return outcome
 
 
 def disagreements(results):

@@ -52,19 +52,27 @@ def _serve(entry, replies):
     framework = importlib.import_module(f"bench.contenders.{MODULES[entry.contender]}")
     with np.load(folder / "weights.npz") as weights:
         step, batches = framework.prepare(entry, problem, weights, batches)
+    answer(entry, replies, step, batches, endless(problem, batches), started)
+
+
+def answer(entry, replies, step, batches, stream, started):
+    """Save the first results and report the cold time, then time `stream` on each request."""
     results = [np.array(step(batches[0]))]
     cold_seconds = time.perf_counter() - started
     # The same batch again shows the update; another one shows that inputs are not baked in.
     results += [np.array(step(batch)) for batch in batches[:2]]
-    np.save(folder / f"{entry.contender}.npy", results)
+    np.save(Path(entry.folder, f"{entry.contender}.npy"), results)
     print(json.dumps({"cold_seconds": cold_seconds}), file=replies, flush=True)
-    stream = endless(problem, batches)
     for line in sys.stdin:
         reply = {"seconds": median_step(step, stream, float(line)), "peak_bytes": _peak_bytes()}
         print(json.dumps(reply), file=replies, flush=True)
 
 
-if __name__ == "__main__":
+def main(serve):
     with os.fdopen(os.dup(1), "w") as replies:
         os.dup2(2, 1)  # whatever a framework prints must not be taken for a reply
-        _serve(Entry(**json.loads(sys.argv[1])), replies)
+        serve(Entry(**json.loads(sys.argv[1])), replies)
+
+
+if __name__ == "__main__":
+    main(_serve)

@@ -5,12 +5,15 @@ from pathlib import Path
 import onnxruntime
 
 
-def prepare(entry, problem, weights, batches):
+def session_for(path, threads):
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = entry.threads
+    options.intra_op_num_threads = threads
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    path = Path(entry.folder) / "model.onnx"
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def prepare(entry, problem, weights, batches):
+    session = session_for(Path(entry.folder) / "model.onnx", entry.threads)
     names = [argument.name for argument in session.get_inputs()]
     feeds = [dict(zip(names, batch, strict=True)) for batch in batches]
     return lambda feed: session.run(None, feed)[0], feeds

@@ -105,6 +105,7 @@ MIXES = [
     case("MaxPool", 12, IMAGE, outputs=2, storage_order=1, ceil_mode=1, **WINDOWS[0]),
     *(case("AveragePool", 19, IMAGE, count_include_pad=n, **w) for w in WINDOWS for n in (0, 1)),
     case("AveragePool", 19, IMAGE, ceil_mode=1, count_include_pad=1, **WINDOWS[0]),
+    case("MaxPool", 12, IMAGE, ceil_mode=1, **WINDOWS[3]),
     case("LpPool", 18, IMAGE, p=3, **WINDOWS[0]),
     *(
         case(
@@ -130,6 +131,7 @@ MIXES = [
     case("LRN", 13, IMAGE, size=3, alpha=0.5),
     case("LayerNormalization", 17, CUBE, floats(3, 4), axis=1, outputs=3),
     case("DynamicQuantizeLinear", 11, IMAGE, outputs=3),
+    case("MatMulInteger", 10, octets(3, 8, dtype=np.int8), octets(2, 8, 5, dtype=np.int8)),
     case("MatMulInteger", 10, octets(2, 3, 8), octets(8, 5), ZERO, octets(5)),
     case(
         "QLinearConv",

@@ -17,8 +17,8 @@ from zyxc.tensor.handle import node_of, wrap
 from zyxc.tensor.tensor import Tensor
 
 
-def _slides(axes: Sequence[Axis], ceil_mode: int, auto_pad: AutoPad) -> list[Slide]:
-    return [axis.slide(ceil=bool(ceil_mode) and auto_pad == "NOTSET") for axis in axes]
+def _slides(axes: Sequence[Axis], ceil_mode: int) -> list[Slide]:
+    return [axis.slide(ceil=bool(ceil_mode)) for axis in axes]
 
 
 def _windows(x: Tensor, slides: Sequence[Slide], fill: float) -> tuple[Tensor, list[int]]:
@@ -40,7 +40,7 @@ def max_pool(
     output_count: int,
 ) -> Tensor | tuple[Tensor, Tensor]:
     axes = spatial_axes(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    slides = _slides(axes, ceil_mode, auto_pad)
+    slides = _slides(axes, ceil_mode)
     windows, taps = _windows(x, slides, x.dtype.bounds[0])
     peaks = windows.amax(taps)
     if output_count == 1:
@@ -68,7 +68,7 @@ def average_pool(
     strides: list[int] | None = None,
 ) -> Tensor:
     axes = spatial_axes(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    slides = _slides(axes, ceil_mode, auto_pad)
+    slides = _slides(axes, ceil_mode)
     windows, taps = _windows(x.to(x.dtype.accumulator), slides, 0)
     counts = [_tap_counts(*each, count_include_pad) for each in zip(axes, slides, strict=True)]
     divisors = functools.reduce(np.multiply.outer, counts)
@@ -102,7 +102,7 @@ def norm_pool(
     strides: list[int] | None = None,
 ) -> Tensor:
     axes = spatial_axes(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    windows, taps = _windows(x, _slides(axes, ceil_mode, auto_pad), 0)
+    windows, taps = _windows(x, _slides(axes, ceil_mode), 0)
     return windows.norm(p, taps)
 
 

@@ -64,7 +64,23 @@ def dequantize(
 def integer_matmul(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    return _centred(a, a_zero, -2) @ _centred(b, b_zero, -1)
+    """The bytes are multiplied as they are, and the zero points accounted for afterwards."""
+    if min(a.ndim, b.ndim) < 2:
+        return _centred(a, a_zero, -2) @ _centred(b, b_zero, -1)
+    # Dot-product instructions take an unsigned byte and a signed one.
+    left, left_zero = _as_bytes(a, a_zero, -2, DType.U8)
+    right, right_zero = _as_bytes(b, b_zero, -1, DType.I8)
+    rows = (left - left_zero).sum(-1, keepdim=True, dtype=DType.I32)
+    columns = right.sum(-2, keepdim=True, dtype=DType.I32)
+    return left @ right - left_zero * columns - rows * right_zero
+
+
+def _as_bytes(x: Tensor, zero: Tensor | None, axis: int, dtype: DType) -> tuple[Tensor, Tensor]:
+    """Values and zero point, both shifted into the range of `dtype` and then widened."""
+    shift = dtype.bounds[0] - x.dtype.bounds[0]
+    values = (x.to(DType.I32) + shift).to(dtype) if shift else x
+    point = x.new_zeros(()) if zero is None else _spread(zero, x, axis)
+    return values.to(DType.I32), point.to(DType.I32) + shift
 
 
 @op("QLinearMatMul")
