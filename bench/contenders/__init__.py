@@ -24,6 +24,9 @@ VARIANTS = [
 LOW_PRECISION = {"zyxc:bf16": 0.02, "zyxc:f16": 0.003, "zyxc:int8": 0.1}
 VARIANTS += LOW_PRECISION
 MODULES |= dict.fromkeys(VARIANTS, "with_zyxc_variants")
+# PyTorch's model and optimizer under torch.compile(backend="zyxc").
+VARIANTS.append("zyxc:torch.compile")
+MODULES["zyxc:torch.compile"] = "with_torch"
 GPU_PEERS = ["torch", "torch.nn.LSTM", "torch.compile"]
 DEFAULT_PEERS = [name for name in PEERS if name != "tinygrad"]
 

@@ -83,11 +83,15 @@ def prepare(entry, problem, weights, batches):
     torch.set_num_threads(entry.threads)
     torch.set_grad_enabled(problem.trains)
     layers = FusedLstmLayers if entry.contender == "torch.nn.LSTM" else TorchLayers
-    device = "cpu" if entry.device == "c" or entry.is_emulated else _use_gpu()
+    is_zyxcs = entry.contender == "zyxc:torch.compile"
+    device = "cpu" if entry.device == "c" or entry.is_emulated or is_zyxcs else _use_gpu()
     model = Model(problem, layers, weights, device).train(problem.trains)
     if entry.contender == "torch.compile":
         launching = "triton.cudagraphs" if device == "cuda" else "cpp_wrapper"
         model.compile(fullgraph=True, options={launching: True, "freezing": not problem.trains})
+    elif is_zyxcs:
+        options = {"tune": entry.tune, "disable": entry.disable, "freezing": not problem.trains}
+        model.compile(fullgraph=True, backend="zyxc", options=options)
     batches = [[_tensor(array, device) for array in batch] for batch in batches]
     if not problem.trains:
         return lambda batch: model(*batch).cpu().numpy(), batches

@@ -17,6 +17,13 @@ def test_zyxc_and_pytorch_agree_and_are_timed(name):
     }
 
 
+def test_pytorchs_step_agrees_under_zyxcs_backend():
+    entry = Entry("zyxc:torch.compile", "mlp", "tiny", threads=1, tune=0)
+    outcome = race(entry, ["torch"], 1, 0)
+    assert outcome.failures == {}
+    assert list(outcome.timings) == ["zyxc:torch.compile", "torch"]
+
+
 def test_a_contender_that_fails_is_reported():
     outcome = race(Entry("zyxc", "matmul", "tiny", threads=1, tune=-1), [], 1, 0)
     assert outcome.timings == {}
