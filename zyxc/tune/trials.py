@@ -60,6 +60,9 @@ class Trials:
         """The proposal's code. If there can be none, that goes on record."""
         try:
             return _executable(proposal.kernel, proposal.schedule)
+        except CompileError as error:  # The device's limits rule this schedule out.
+            self._record(proposal, Outcome(Verdict.UNCOMPILED, str(error)))
+            return None
         except (ZyxcError, MemoryError):
             raise
         except Exception as error:
@@ -156,6 +159,8 @@ class Trials:
         try:
             setting = self._setting(HANG_SECONDS)
             return WORKER.call(workshop.trial, setting, *subject, executable, incumbent)
+        except CompileError as error:  # A GPU learns only now whether the arguments suit it.
+            return Outcome(Verdict.UNCOMPILED, str(error))
         except Died as died:
             if died.was_killed:
                 raise
