@@ -9,6 +9,7 @@ from zyxc.backends.gpu.alarms import checking_code
 from zyxc.backends.gpu.memory import Device
 from zyxc.backends.gpu.runner import GpuRunner
 from zyxc.graph.ops import Failure
+from zyxc.kernel.gpu.doubles import without_doubles
 from zyxc.kernel.loops import LoopKernel
 from zyxc.settings import Settings
 
@@ -16,13 +17,15 @@ from zyxc.settings import Settings
 class GpuBackend:
     def __init__(self, device: Device, settings: Settings) -> None:
         self.device, self.name = device.name, device.name.partition(":")[0]
-        self.description, self.target = device.description, device.target
+        self.target = device.target
+        self.description = device.description + "; F64 emulated" * (not self.target.has_f64)
         identity = repr((self.name, self.description, self.target))
         self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:32]
         self._device = device
         self._cache = Cache(settings.cache, "binaries", settings.cache_limit)
 
     def render(self, kernel: LoopKernel) -> Routine:
+        kernel = kernel if self.target.has_f64 else without_doubles(kernel)
         codes = (self._device.printer().code(each, kernel.arguments) for each in kernel.functions)
         return Routine.of(kernel, codes)
 
