@@ -1,0 +1,1 @@
+"""The WebGPU backend, through wgpu: Vulkan, Metal and Direct3D 12."""
