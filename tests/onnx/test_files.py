@@ -2,6 +2,7 @@
 
 import os
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -83,6 +84,26 @@ def test_external_data_that_does_not_fit(tmp_path, location, entries, message):
         zyxc.onnx.load(save_with_external(tmp_path / "m.onnx", location, **entries))
 
 
+@pytest.mark.parametrize("is_external", [False, True])
+def test_four_bit_weights_may_only_be_dequantized(tmp_path, is_external):
+    text = "f (float scale) => (float[3] y) { y = DequantizeLinear(w, scale) }"
+    model = parsed(text, w=np.array([-8, 7, -1], ml_dtypes.int4))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=is_external, size_threshold=0)
+    assert zyxc.onnx.load(tmp_path / "m.onnx")(0.5)[0].tolist() == [-4, 3.5, -0.5]
+    text = "f (float x) => (float y) { q = QuantizeLinear(x, x, w) y = DequantizeLinear(q, x, w) }"
+    with pytest.raises(UnsupportedError, match="INT4"):
+        zyxc.onnx.load(parsed(text, w=np.array(1, ml_dtypes.int4)))
+
+
+def test_sparse_initializers_by_position_and_by_coordinates():
+    for indices in ([1, 2], [[0, 1], [1, 0]]):
+        model = parsed("f () => (float[2, 2] y) { y = Identity(w) }")
+        values = onnx.numpy_helper.from_array(np.array([5, 7], np.float32), "w")
+        places = onnx.numpy_helper.from_array(np.array(indices))
+        model.graph.sparse_initializer.add(values=values, indices=places, dims=[2, 2])
+        assert zyxc.onnx.load(model)()[0].tolist() == [[0, 5], [7, 0]]
+
+
 def test_a_file_cut_anywhere_is_a_format_error(tmp_path):
     whole = of_one_node("Relu", 14, [WEIGHT])[0].SerializeToString()
     for length in range(len(whole)):
@@ -140,6 +161,7 @@ def test_all_that_is_unsupported_is_in_one_message():
         d = Relu<leak=1>(b)
         e = ScatterElements<reduction="mul">(d, i, x)
         g = Cast<to=17>(e)
+        h = Conv<kernel_shape=[1, 1, 1, 1]>(x, x)
         y = If(c) <
             then_branch = yes () => (float[2] p) { p = RandomNormalLike<seed=1.0>(x) },
             else_branch = no () => (float[2] q) { q = ImageDecoder(x) }>
@@ -154,6 +176,7 @@ def test_all_that_is_unsupported_is_in_one_message():
         "Cast with to=FLOAT8E4M3FN",
         "the attribute seed of RandomNormalLike",
         "the op ImageDecoder",
+        "Conv with 4 spatial axes",
     ):
         assert part in str(refusal.value)
 

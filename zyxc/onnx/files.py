@@ -8,8 +8,14 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
 from zyxc.errors import FormatError
-from zyxc.graph.dtypes import Array
+from zyxc.graph.dtypes import Array, DType
 from zyxc.onnx.values import DTYPES
+
+# Integers of which a byte holds several: their bits, and the type that they are read as.
+PACKED: dict[int, tuple[int, DType]] = {
+    TensorProto.INT4: (4, DType.I8),
+    TensorProto.UINT4: (4, DType.U8),
+}
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -29,8 +35,13 @@ def read_tensor(tensor: TensorProto, model: Path | None) -> Array:
     if min(tensor.dims, default=0) < 0:
         raise FormatError(f"tensor {tensor.name!r} has the shape {tuple(tensor.dims)}")
     try:
-        if tensor.data_location == TensorProto.EXTERNAL:
-            return _external(tensor, model)
+        is_external = tensor.data_location == TensorProto.EXTERNAL
+        if tensor.data_type in PACKED:
+            return _unpacked(tensor, _external(tensor, model) if is_external else None)
+        if is_external:
+            return (
+                _external(tensor, model).view(DTYPES[tensor.data_type].numpy).reshape(tensor.dims)
+            )
         return numpy_helper.to_array(tensor)
     except (ValueError, OverflowError) as error:
         raise FormatError(f"tensor {tensor.name!r} is damaged: {error}") from None
@@ -50,15 +61,23 @@ def _flattened(coordinates: Array, shape: tuple[int, ...]) -> Array:
     return np.asarray(np.ravel_multi_index(tuple(coordinates.T), shape))
 
 
+def _unpacked(tensor: TensorProto, external: Array | None) -> Array:
+    if external is not None:
+        tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(external))
+    return numpy_helper.to_array(tensor).astype(PACKED[tensor.data_type][1].numpy)
+
+
 def _external(tensor: TensorProto, model: Path | None) -> Array:
+    """The tensor's bytes."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     if model is None:
         raise FormatError(
             f"tensor {tensor.name!r} lies in another file; load the model by its path"
         )
     path = _beside(model, entries.get("location", ""))
-    dtype, count = DTYPES[tensor.data_type].numpy, math.prod(tensor.dims)
-    offset, length = int(entries.get("offset") or 0), count * dtype.itemsize
+    code = tensor.data_type
+    bits = PACKED[code][0] if code in PACKED else 8 * DTYPES[code].itemsize
+    offset, length = int(entries.get("offset") or 0), (math.prod(tensor.dims) * bits + 7) // 8
     if offset < 0 or int(entries.get("length") or length) != length:
         raise ValueError(f"its shape needs {length} bytes, but the model gives it {entries}")
     if (size := path.stat().st_size) < offset + length:
@@ -66,7 +85,7 @@ def _external(tensor: TensorProto, model: Path | None) -> Array:
             f"it ends at byte {offset + length} of {entries['location']}, which has only {size}; "
             "get that file again"
         )
-    return np.fromfile(path, dtype, count, offset=offset).reshape(tensor.dims)
+    return np.fromfile(path, np.uint8, length, offset=offset)
 
 
 def _beside(model: Path, location: str) -> Path:

@@ -94,7 +94,7 @@ def _attend(
     if not is_plain:
         return weights @ value
     key = transposed_key.mT
-    scores = query @ key.mT * (query_scale.item() * key_scale.item())
+    scores = query @ key.mT * float(query_scale.item() * key_scale.item())
     mixed = (scores if mask is None else scores + mask).softmax(-1) @ value
     if filler is None:
         return mixed

@@ -53,13 +53,18 @@ class _Reader:
     callers: tuple[tuple[str, str, str], ...] = ()
 
     def graph(self, graph: GraphProto) -> Graph:
-        constants = {each.name: self._tensor(each) for each in graph.initializer}
+        steps = self._steps(graph.node)
+        # Integers narrower than a byte can be held in bytes, if they are only dequantized.
+        exact = {info.name for info in graph.output}.union(
+            *(step.needs for step in steps if step.op_type != "DequantizeLinear")
+        )
+        constants = {t.name: self._tensor(t, widens=t.name not in exact) for t in graph.initializer}
         constants |= {each.values.name: self._tensor(each) for each in graph.sparse_initializer}
         inputs, outputs = (
             [port_of(info, self.refusals) for info in infos]
             for infos in (graph.input, graph.output)
         )
-        return Graph(inputs, outputs, constants, self._steps(graph.node))
+        return Graph(inputs, outputs, constants, steps)
 
     def _steps(self, nodes: Iterable[NodeProto]) -> list[Step]:
         steps, made = list(map(self._step, nodes)), set[str]()
@@ -69,9 +74,11 @@ class _Reader:
             made.update(filter(None, step.outputs))
         return with_idioms(steps)
 
-    def _tensor(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
+    def _tensor(
+        self, tensor: onnx.TensorProto | onnx.SparseTensorProto, *, widens: bool = False
+    ) -> Value:
         values = tensor if isinstance(tensor, onnx.TensorProto) else tensor.values
-        if values.data_type not in DTYPES:
+        if values.data_type not in DTYPES and not (widens and values.data_type in files.PACKED):
             self.refusals.add(f"the element type {type_name(values.data_type)}")
             return np.empty(0)
         if isinstance(tensor, onnx.TensorProto):
@@ -158,6 +165,8 @@ class _Reader:
                 for item in value if isinstance(value, list) else [value]:
                     if item not in choices:
                         self.refusals.add(f"{step.op_type} with {name}={item!r}")
+        if operator.objection and (mix := operator.objection(step.attributes)):
+            self.refusals.add(f"{step.op_type} with {mix}")
         if "output_count" in operator.hints:
             step.attributes["output_count"] = len(step.outputs)
 

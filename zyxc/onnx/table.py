@@ -14,15 +14,17 @@ import inspect
 import operator
 import types
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from zyxc.graph.dtypes import Array
 from zyxc.onnx.values import as_array, as_tensor
 from zyxc.tensor.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
+# Names the mix of attributes that is not supported, if a node has it.
+Objection: TypeAlias = Callable[[Mapping[str, Any]], str | None]
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29  # whose specification the table has been checked against
@@ -44,6 +46,7 @@ class Operator:
     function: Callable[..., Any]
     since: int = OLDEST_OPSET  # the first opset in which the op means this
     folds: bool = True  # whether known inputs make its outputs known
+    objection: Objection | None = None
 
     @functools.cached_property
     def hints(self) -> dict[str, Any]:
@@ -74,12 +77,14 @@ class Operator:
 OPERATORS: dict[str, list[Operator]] = {}
 
 
-def op(name: str, *, since: int = OLDEST_OPSET, folds: bool = True) -> Callable[[F], F]:
+def op(
+    name: str, *, since: int = OLDEST_OPSET, folds: bool = True, objection: Objection | None = None
+) -> Callable[[F], F]:
     """Enter a function as the op `name`, from opset `since` until its next entry."""
 
     def enter(function: F) -> F:
         entries = OPERATORS.setdefault(name, [])
-        entries.append(Operator(function, since, folds))
+        entries.append(Operator(function, since, folds, objection))
         entries.sort(key=lambda entry: entry.since)
         return function
 

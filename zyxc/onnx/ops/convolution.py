@@ -1,7 +1,8 @@
 """Convolution and its transpose."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,12 @@ def _for_rank(x: Tensor, *functions: Callable[..., Tensor]) -> Callable[..., Ten
     return functions[x.ndim - 3]
 
 
-@op("Conv")
+def _too_many_axes(attributes: Mapping[str, Any]) -> str | None:
+    rank = len(attributes.get("kernel_shape") or ())
+    return f"{rank} spatial axes" if rank > 3 else None
+
+
+@op("Conv", objection=_too_many_axes)
 def convolve(
     x: Tensor,
     weight: Tensor,
@@ -39,7 +45,7 @@ def convolve(
     return function(x, weight, bias, strides or 1, margins, dilations or 1, group)
 
 
-@op("ConvTranspose", since=11)
+@op("ConvTranspose", since=11, objection=_too_many_axes)
 def convolve_transposed(
     x: Tensor,
     weight: Tensor,

@@ -41,10 +41,12 @@ def eye_like(x: Value, *, dtype: DType | None = None, k: int = 0) -> Value:
 @op("Range")
 def range_of(start: Array, limit: Array, delta: Array, *, stash_type: DType = DType.F32) -> Tensor:
     dtype = as_dtype(start.dtype)
-    first, last, step = start.item(), limit.item(), delta.item()
-    if not dtype.is_float:
-        return Tensor.arange(len(range(first, last, step)), dtype=dtype) * step + first
-    count = max(0, math.ceil((last - first) / step))
+    first: float = start.item()
+    step: float = delta.item()
+    if dtype.is_float:
+        count = max(0, math.ceil((limit.item() - first) / step))
+    else:
+        count = len(range(int(first), limit.item(), int(step)))
     working = stash_type if dtype.is_half else dtype
     return (Tensor.arange(count, dtype=working) * step + first).to(dtype)
 

@@ -2,15 +2,14 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
 from zyxc.graph.dtypes import Array
 from zyxc.onnx.ops.axes import like
 from zyxc.onnx.ops.windows import AutoPad, Axis, spatial_axes
-from zyxc.onnx.refusals import UnsupportedError
 from zyxc.onnx.table import op
 from zyxc.tensor.functional.sliding import Slide, windows_of
 from zyxc.tensor.handle import node_of, wrap
@@ -55,7 +54,14 @@ def max_pool(
     return peaks, winners
 
 
-@op("AveragePool")
+def _disputed_divisor(attributes: Mapping[str, Any]) -> str | None:
+    """For a dilated window that overhangs, ONNX and ONNX Runtime count different taps."""
+    is_dilated = max(attributes.get("dilations") or [1]) > 1
+    is_disputed = is_dilated and attributes.get("ceil_mode") and attributes.get("count_include_pad")
+    return "dilations, ceil_mode and count_include_pad together" if is_disputed else None
+
+
+@op("AveragePool", objection=_disputed_divisor)
 def average_pool(
     x: Tensor,
     *,
@@ -77,11 +83,6 @@ def average_pool(
 
 def _tap_counts(axis: Axis, slide: Slide, counts_padding: int) -> Array:
     """How many taps of each window count. Those that overhang the padding never do."""
-    if counts_padding and axis.dilation > 1 and slide.after > axis.after:
-        raise UnsupportedError(
-            "zyxc does not support dilations with both ceil_mode and count_include_pad, where "
-            "ONNX and ONNX Runtime divide by different counts; pad the input instead"
-        )
     first = -axis.before if counts_padding else 0
     end = axis.length + axis.after if counts_padding else axis.length
     starts = np.arange(slide.windows)[:, None] * axis.stride - axis.before
