@@ -12,7 +12,9 @@ from zyxc.errors import BackendError
 from zyxc.graph.memory import Contents
 from zyxc.settings import Debug, Settings
 
-ON_HOST = ("c", "reference")
+HOST = "c"
+ON_HOST = (HOST, "reference")
+AUTO = "auto"  # as the device of a freeze: the planner chooses
 BACKENDS = ("c", *platforms.PLATFORMS, "reference")
 
 
@@ -33,6 +35,16 @@ def canonical_device(device: str | None) -> str:
         problem = f"which is no device; use {', '.join(BACKENDS[:-1])} or {BACKENDS[-1]}"
     origin = "device" if device else settings.origins()["backend"]
     raise BackendError(f"{origin} is {given!r}, {problem}")
+
+
+def canonical_or_auto(device: str | None) -> str:
+    return AUTO if str(device).strip().lower() == AUTO else canonical_device(device)
+
+
+def devices_for_auto() -> list[str]:
+    """The host, the real GPUs, and an emulated one if the settings name it."""
+    named = canonical_device(None)
+    return list(dict.fromkeys([HOST, *platforms.real_gpus(), *[named] * (named not in ON_HOST)]))
 
 
 @functools.lru_cache(maxsize=8)

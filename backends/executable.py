@@ -135,6 +135,12 @@ class Executable:
         each = aligned(max((code.scratch_bytes for code in codes), default=0))
         return each, each * max((code.threads for code in codes), default=0)
 
+    @property
+    def peak_bytes(self) -> int:
+        """Of intermediate values, outputs and scratch; not of inputs or state."""
+        outputs = sum(place.form.nbytes for place in self.places if place.kind == "output")
+        return self.arena_bytes + self.scratch_bytes[1] + outputs
+
     def setups_by_slot(self) -> dict[int, list[int]]:
         """The numbers of the setups that read each input."""
         found: dict[int, list[int]] = {}

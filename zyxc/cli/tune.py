@@ -127,8 +127,10 @@ def _gains_shown(console: Console) -> Iterator[None]:
 
 def _show_kernels(console: Console, freeze: Freeze, plan: Plan, began: float) -> None:
     """The kernels that each replay runs, those that take most of its time first."""
-    backend = backend_for(freeze.options.device, freeze.options.settings)
-    assert backend and plan.basis
+    if not plan.basis:  # It spans devices.
+        return
+    backend = backend_for(plan.device, freeze.options.settings)
+    assert backend
     uses = [(key, use) for key, use in plan.basis["kernels"].items() if use["runs"]]
     uses.sort(key=lambda pair: pair[1]["runs"] * (pair[1]["seconds"] or 0), reverse=True)
     rows = []

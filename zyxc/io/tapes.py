@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from zyxc.autotune_db.encoding import decoded
-from zyxc.backends.devices import canonical_device
+from zyxc.backends.devices import canonical_device, canonical_or_auto
 from zyxc.errors import BackendError, FormatError, TapeError, ZyxcWarning
 from zyxc.graph import build
 from zyxc.graph.gradients import with_gradient
@@ -53,7 +53,7 @@ def load(
 
 def _if_present(device: str | None) -> str | None:
     try:
-        return device and canonical_device(device)
+        return device and canonical_or_auto(device)
     except BackendError:
         warnings.warn(
             f"the tape was saved for the device {device!r}, which is not here, so it runs on "

@@ -16,7 +16,7 @@ from zyxc.plan.entrants import Entrant, Site
 from zyxc.plan.extraction import Extraction
 from zyxc.plan.values import Values
 
-_SOLVER_SECONDS = 5.0
+SOLVER_SECONDS = 5.0
 # Forcing goes through the costs, so that there is a plan even where forced matches conflict.
 _FORCED_DISCOUNT = 1e-6
 _AVOIDANCE_PENALTY = 10.0  # times the cost of a whole plan
@@ -79,7 +79,7 @@ class Choices:
             whole = sum(filter(math.isfinite, map(table.__getitem__, self.extraction.greedy())))
             table |= {c: _FORCED_DISCOUNT * table[c] for c in self.forced}
             table |= {c: table[c] + _AVOIDANCE_PENALTY * whole for c in self._avoiding}
-        return self.extraction.best(table, _SOLVER_SECONDS)
+        return self.extraction.best(table, SOLVER_SECONDS)
 
 
 def _candidate(entrant: Entrant, site: Site) -> Candidate:

@@ -11,6 +11,7 @@ from zyxc.backends.executable import Routine
 from zyxc.errors import BackendError
 from zyxc.kernel.template import Schedule
 from zyxc.plan.candidates import Candidate
+from zyxc.plan.plan import PlannedKernel
 from zyxc.tune.tunable import Tunable
 from zyxc.tune.tuner import Tuner, first_guesses
 
@@ -72,6 +73,13 @@ class Costs:
             return Cost({}, _HOST_CALL_SECONDS + packing, measured=False)
         elements = sum(value.size for value in (*candidate.inputs, *candidate.outputs))
         return Cost({}, _HOST_CALL_SECONDS + _HOST_SECONDS_PER_ELEMENT * elements, measured=False)
+
+    def planned(self, candidate: Candidate, device: str) -> PlannedKernel:
+        codes = self.routine(candidate.kernel).codes if candidate.kernel else ()
+        source, cost = "\n".join(code.source for code in codes), self.of_candidate(candidate)
+        return PlannedKernel(
+            candidate.name, candidate.ops, device, source, *cost, candidate.pattern
+        )
 
     def table(self, candidates: Sequence[Candidate], trust: float = 1.0) -> dict[Candidate, float]:
         """Seconds per replay. Modelled ones are scaled like their measured kin, and by `trust`."""

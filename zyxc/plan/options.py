@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from zyxc import settings
-from zyxc.backends.devices import canonical_device
+from zyxc.backends.devices import canonical_or_auto
 from zyxc.errors import SettingError
 from zyxc.graph.dtypes import DType
 from zyxc.settings import Settings
@@ -46,5 +46,5 @@ class Options:
             )
         names = frozenset([disable] if isinstance(disable, str) else disable)
         return cls(
-            canonical_device(device), budget, names, current, precision=_PRECISIONS[precision]
+            canonical_or_auto(device), budget, names, current, precision=_PRECISIONS[precision]
         )

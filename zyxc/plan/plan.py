@@ -64,7 +64,9 @@ class Plan:
         if self.greedy_seconds is not None:
             lines.append(f"Greedy fusion: {duration(self.greedy_seconds)}")
         for title, kernels in (("Each replay", self.kernels), ("Once", self.setup)):
-            lines += [f"\n{title}:", *map(_line, kernels)] if kernels else []
+            lines += (
+                [f"\n{title}:", *(_line(each, self.device) for each in kernels)] if kernels else []
+            )
         return "\n".join([*lines, "", *self.notes])
 
 
@@ -74,7 +76,8 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} µs"
 
 
-def _line(kernel: PlannedKernel) -> str:
+def _line(kernel: PlannedKernel, device: str) -> str:
     schedule = " ".join(f"{name}={value}" for name, value in kernel.schedule.items())
     how = "measured" if kernel.measured else "modelled"
-    return f"  {duration(kernel.seconds):>10} {how}  {kernel.name}  {schedule}".rstrip()
+    where = f" on {kernel.device}" * (kernel.device != device)
+    return f"  {duration(kernel.seconds):>10} {how}  {kernel.name}{where}  {schedule}".rstrip()

@@ -5,13 +5,14 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import inspect
 import threading
 import time
 import warnings
 from collections.abc import Sequence
 
 from zyxc.backends.c.toolchain import MissingCompiler
-from zyxc.backends.devices import backend_for
+from zyxc.backends.devices import AUTO, backend_for
 from zyxc.backends.protocol import Backend, Runner
 from zyxc.backends.reference import ReferenceRunner
 from zyxc.egraph import rule_names, rules_digest
@@ -23,6 +24,7 @@ from zyxc.graph.program import Program
 from zyxc.plan import registry
 from zyxc.plan.hooks import interceptable
 from zyxc.plan.options import Options
+from zyxc.plan.placement import plan_across
 from zyxc.plan.plan import Plan, PlannedKernel, duration
 from zyxc.plan.precedents import Precedents
 from zyxc.plan.registry import Registered
@@ -45,6 +47,8 @@ def plan_for(program: Program, options: Options) -> Plan:
             f"disable names {', '.join(map(repr, unknown))}, but the rules and patterns are "
             f"{', '.join(sorted(names))}"
         )
+    if options.device == AUTO:
+        return plan_across(program, options, inspect.unwrap(plan_for))
     try:
         backend = backend_for(options.device, options.settings)
     except MissingCompiler as error:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from zyxc.autotune_db import Device, Outcome, Record, Search, Store, Trial
 from zyxc.autotune_db.encoding import encoded
 from zyxc.backends.c.toolchain import MissingCompiler
-from zyxc.backends.devices import backend_for
+from zyxc.backends.devices import AUTO, backend_for
 from zyxc.backends.protocol import Backend
 from zyxc.graph.program import Program
 from zyxc.kernel import GENERATOR_VERSION
@@ -95,7 +95,7 @@ class Precedents:
 def adopt(records: Sequence[Record], options: Options) -> float | None:
     """Put a saved plan's records in the database. The effort of its search, if on this device."""
     try:
-        backend = backend_for(options.device, options.settings)
+        backend = None if options.device == AUTO else backend_for(options.device, options.settings)
     except MissingCompiler:  # The planner reports that.
         return None
     search = next((record for record in records if isinstance(record, Search)), None)

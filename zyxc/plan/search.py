@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import math
 import statistics
@@ -262,7 +263,6 @@ class _Search:
     ) -> Stored:
         verdicts = Verdicts(self._contest, draft.chosen)
         executable, kernels = self._assembled(draft)
-        outputs = sum(place.form.nbytes for place in executable.places if place.kind == "output")
         candidates, fallback = draft.choices.candidates, draft.choices.extraction.fallback
         distinct = len({candidate.kernel for candidate in candidates})
         notes = [
@@ -282,7 +282,7 @@ class _Search:
             device=self._backend.device,
             kernels=tuple(self._planned(c) for c in kernels if not c.is_steady),
             setup=tuple(self._planned(c) for c in kernels if c.is_steady),
-            peak_bytes=executable.arena_bytes + executable.scratch_bytes[1] + outputs,
+            peak_bytes=executable.peak_bytes,
             seconds=seconds,
             greedy_seconds=greedy,
             measured=measured,
@@ -296,25 +296,13 @@ class _Search:
         return Stored(plan, executable, effort, verdicts.sightings(), verdicts.warnings())
 
     def _planned(self, candidate: Candidate) -> PlannedKernel:
-        kernel, cost = candidate.kernel, self._costs.of_candidate(candidate)
-        source = (
-            "\n".join(code.source for code in self._costs.routine(kernel).codes) if kernel else ""
-        )
-        trace = self._options.settings.trace
+        kernel, planned = candidate.kernel, self._costs.planned(candidate, self._backend.device)
         if isinstance(kernel, Generated):
-            generator = kernel.generator
-            trace(
-                Debug.LOOPS,
-                lambda: f"# {candidate.name}\n{listing(generator.kernel(cost.schedule))}",
+            loops = functools.partial(kernel.generator.kernel, planned.schedule)
+            self._options.settings.trace(
+                Debug.LOOPS, lambda: f"# {planned.name}\n{listing(loops())}"
             )
         offer = next((e.offer for e in self._contest.entrants if e.offer is kernel), None)
-        return PlannedKernel(
-            candidate.name,
-            candidate.ops,
-            self._backend.device,
-            source,
-            offer.shown(cost.schedule) if offer else cost.schedule,
-            cost.seconds,
-            cost.measured,
-            candidate.pattern,
-        )
+        if offer is None:
+            return planned
+        return dataclasses.replace(planned, schedule=offer.shown(planned.schedule))

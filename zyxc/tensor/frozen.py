@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from zyxc.backends.devices import AUTO
 from zyxc.errors import DTypeError, ShapeError, ZyxcWarning
 from zyxc.graph import build
 from zyxc.graph.dtypes import Array, as_dtype
@@ -53,7 +54,8 @@ class FrozenTape:
         self._device = placed and resolved.device
         self._inputs = trace.placeholders[: trace.input_count]
         outputs = trace.results[: trace.output_count + len(trace.written)]
-        self._makers = [build.data_maker(n.shape, n.dtype, self._device) for n in outputs]
+        label = None if self._device == AUTO else self._device
+        self._makers = [build.data_maker(n.shape, n.dtype, label) for n in outputs]
         # The node last bound for each held and each state tensor. Holding a node keeps other tapes
         # from overwriting it, so a new value means a new node.
         self._held: list[Node | None] = [None] * len(trace.held)

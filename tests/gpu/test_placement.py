@@ -1,0 +1,147 @@
+"""`device="auto"`: the costs decide where each kernel runs, and the values are right anywhere."""
+
+import random
+import threading
+
+import numpy as np
+import pytest
+
+import zyxc
+from tests.gpu.test_runtime import training_step
+from tests.patterns.harness import normal
+from zyxc import Tape, Tensor
+from zyxc.backends import split
+from zyxc.backends.c.runner import CRunner
+from zyxc.graph.ops import LEAVES, VIEWS, Op
+from zyxc.plan.placement import copies
+from zyxc.tune.tunable import Generated
+
+
+@pytest.fixture
+def costs(gpu, empty_cache, monkeypatch):
+    """Sets the seconds of a kernel, from its device and its ops, and those of any copy."""
+
+    def set_costs(of_kernel, of_copy=1e-6):
+        def estimate(kernel, schedule):
+            ops = {step.op for step in kernel.piece.program.instructions}
+            return of_kernel(kernel._backend.device, ops, kernel.key)
+
+        monkeypatch.setattr(Generated, "estimate", estimate)
+        monkeypatch.setattr(copies, "copy_seconds", lambda a, b, _: of_copy * (a != b))
+
+    return set_costs
+
+
+def products_suit_the_gpu(device, ops, _):
+    suits = {"c": Op.CONTRACT not in ops}.get(device, Op.TANH not in ops)
+    return 1e-5 if suits else 1e-2
+
+
+def layers(device="auto"):
+    x, w = map(Tensor, normal((8, 16), (16, 16)))
+    with Tape() as tape:
+        frozen = tape.freeze([((x @ w.exp()).tanh() @ w).tanh()], inputs=[x], device=device)
+    return frozen, x, w
+
+
+def assert_right(frozen, x, w):
+    expected = np.tanh(np.tanh(x.numpy() @ np.exp(w.numpy())) @ w.numpy())
+    np.testing.assert_allclose(frozen.replay([x])[0], expected, atol=1e-4)
+
+
+def test_a_plan_spans_two_devices_if_the_costs_favour_it(gpu, costs, tmp_path):
+    costs(products_suit_the_gpu)
+    frozen, x, w = layers()
+    assert frozen.plan.device == f"c+{gpu}"
+    placed = [(kernel.ops[-1], kernel.device) for kernel in frozen.plan.kernels]
+    assert placed == [("copy", gpu), ("contract", gpu), ("copy", "c"), ("tanh", "c")] * 2
+    assert f"Placement: c+{gpu}" in frozen.explain()
+    assert_right(frozen, x, w)
+    w.assign(w * 0.5)
+    assert_right(frozen, x.to(gpu) + 1, w)
+    frozen.save(tmp_path / "step.zyxc")
+    loaded = zyxc.load(tmp_path / "step.zyxc")
+    assert loaded.plan.device == frozen.plan.device
+    assert_right(loaded, x, w)
+
+
+@pytest.mark.parametrize("winner", ["c", "gpu"])
+def test_dear_copies_keep_it_on_one(gpu, costs, winner):
+    costs(lambda *facts: products_suit_the_gpu(*facts) * (1 if facts[0] != "c" else 1e3), 1.0)
+    if winner == "c":
+        costs(products_suit_the_gpu, 1.0)
+    frozen, x, w = layers()
+    assert frozen.plan.device == {"c": "c", "gpu": gpu}[winner]
+    assert_right(frozen, x, w)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_training_under_any_placement(gpu, costs, seed):
+    def cheap_on_one(device, ops, _):
+        """Each kind of op suits one of the two."""
+        work = sorted(op.name for op in ops - VIEWS - LEAVES)
+        return 1e-5 + 1e-3 * sum(
+            random.Random(f"{seed}{x}").choice(["c", gpu]) != device for x in work
+        )
+
+    costs(cheap_on_one)
+    step, model, (x, y) = training_step(None, device="auto")
+    expected, twin, _ = training_step(None, device="reference")
+    assert step.plan.device == f"c+{gpu}"
+    for _ in range(3):
+        assert step.replay([x, y])[0].item() == pytest.approx(expected.replay([x, y])[0].item())
+        with pytest.raises(IndexError, match="9 is out of range"):
+            step.replay([x, np.full(16, 9)])
+    for own, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        np.testing.assert_allclose(own.numpy(), theirs.numpy(), atol=1e-5)
+
+
+def test_outputs_that_are_inputs_state_or_empty(gpu, costs):
+    costs(products_suit_the_gpu)
+    data, start = normal((4, 4), (4, 4))
+    x, state, held = Tensor(data), Tensor(start), Tensor(start)
+    with Tape() as tape:
+        outputs = [x, state.clone(), held, held.exp(), x[:0], (x @ state).tanh().reshape(-1)]
+        state.assign(state @ state)
+        frozen = tape.freeze(outputs, inputs=[x], device="auto")
+    assert frozen.plan.device == f"c+{gpu}"
+    found = frozen.replay([given := data.copy()])
+    given[:] = 0
+    expected = data, start, start, np.exp(start), data[:0], np.tanh(data @ start).ravel()
+    for own, wanted in zip((*found, state), (*expected, start @ start), strict=True):
+        np.testing.assert_allclose(own.numpy(), wanted, atol=1e-5)
+
+
+def test_an_independent_copy_overlaps_with_kernels(gpu, costs, monkeypatch):
+    """The upload ends only once the host's kernel has begun, and that waits for it to begin."""
+    costs(products_suit_the_gpu)
+    a, b = map(Tensor, normal((4, 4), (4, 4)))
+    with Tape(a, b) as tape:
+        frozen = tape.freeze([a.tanh() @ b], device="auto")
+    meeting, move, run, met = threading.Barrier(2, timeout=60), split.moved, CRunner.run, []
+
+    def slow_move(contents, device):
+        if np.array_equal(contents, b.numpy()):
+            met.append(meeting.wait())
+        return move(contents, device)
+
+    monkeypatch.setattr(split, "moved", slow_move)
+    monkeypatch.setattr(CRunner, "run", lambda self: (met.append(meeting.wait()), run(self))[1])
+    np.testing.assert_allclose(frozen.replay([a, b])[0], np.tanh(a.numpy()) @ b.numpy(), atol=1e-5)
+    assert sorted(met) == [0, 1]
+
+
+def test_with_measured_costs(gpu):
+    x = Tensor(*normal((8, 16)))
+    with Tape(x) as tape:
+        frozen = tape.freeze([x.sum(0)], device="auto", tune=1)
+    assert f", {gpu} " in frozen.plan.notes[0]
+    assert copies.copy_seconds("c", gpu, 1 << 20) > 0
+    np.testing.assert_allclose(frozen.replay([x])[0], x.numpy().sum(0), atol=1e-5)
+
+
+def test_without_a_real_gpu_it_says_so(monkeypatch):
+    monkeypatch.setattr("zyxc.backends.gpu.platforms.real_gpus", list)
+    frozen, x, w = layers()
+    assert frozen.plan.notes[0] == "Placement: all on c, since there is no real GPU."
+    assert_right(frozen, x, w)
