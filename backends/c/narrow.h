@@ -29,31 +29,29 @@ ZX_VECTOR_OF(zx_u16, unsigned short)
 #define ZX_TRUNCATE(instruction) ZX_BY_WAY_OF(zx_u16)
 #endif
 
-ZX_INLINE zx_i32 zx_from_i8(zx_i8 x) { zx_i32 result; ZX_WIDEN("vpmovsxbd", zx_i16); return result; }
-ZX_INLINE zx_i32 zx_from_u8(zx_u8 x) { zx_i32 result; ZX_WIDEN("vpmovzxbd", zx_u16); return result; }
-ZX_INLINE zx_i32 zx_from_i16(zx_i16 x) { zx_i32 result; ZX_WIDEN("vpmovsxwd", zx_i16); return result; }
-ZX_INLINE zx_i32 zx_from_u16(zx_u16 x) { zx_i32 result; ZX_WIDEN("vpmovzxwd", zx_u16); return result; }
-ZX_INLINE zx_u8 zx_to_u8(zx_i32 x) { zx_u8 result; ZX_TRUNCATE("vpmovdb"); return result; }
-ZX_INLINE zx_u16 zx_to_u16(zx_i32 x) { zx_u16 result; ZX_TRUNCATE("vpmovdw"); return result; }
+#define ZX_CONVERSION(name, source, target, statement) \
+  ZX_INLINE target name(source x) {                    \
+    target result;                                     \
+    statement;                                         \
+    return result;                                     \
+  }
+
+ZX_CONVERSION(zx_from_i8, zx_i8, zx_i32, ZX_WIDEN("vpmovsxbd", zx_i16))
+ZX_CONVERSION(zx_from_u8, zx_u8, zx_i32, ZX_WIDEN("vpmovzxbd", zx_u16))
+ZX_CONVERSION(zx_from_i16, zx_i16, zx_i32, ZX_WIDEN("vpmovsxwd", zx_i16))
+ZX_CONVERSION(zx_from_u16, zx_u16, zx_i32, ZX_WIDEN("vpmovzxwd", zx_u16))
+ZX_CONVERSION(zx_to_u8, zx_i32, zx_u8, ZX_TRUNCATE("vpmovdb"))
+ZX_CONVERSION(zx_to_u16, zx_i32, zx_u16, ZX_TRUNCATE("vpmovdw"))
 
 /* Without these instructions, generated code converts F16 by arithmetic on its bits. */
 #if defined(ZX_WIDE_X86) && defined(__F16C__)
 #define ZX_HAS_F16
-ZX_INLINE zx_f32 zx_from_f16(zx_u16 x) { zx_f32 result; ZX_INSTRUCTION("vcvtph2ps"); return result; }
-ZX_INLINE zx_u16 zx_to_f16(zx_f32 x) { zx_u16 result; ZX_INSTRUCTION("vcvtps2ph $0,"); return result; }
+ZX_CONVERSION(zx_from_f16, zx_u16, zx_f32, ZX_INSTRUCTION("vcvtph2ps"))
+ZX_CONVERSION(zx_to_f16, zx_f32, zx_u16, ZX_INSTRUCTION("vcvtps2ph $0,"))
 #elif defined(ZX_NEON)
 #define ZX_HAS_F16
-ZX_INLINE zx_f32 zx_from_f16(zx_u16 x) {
-  zx_f32 result;
-  __asm__("fcvtl %0.4s, %1.4h" : "=w"(result) : "w"(x));
-  return result;
-}
-
-ZX_INLINE zx_u16 zx_to_f16(zx_f32 x) {
-  zx_u16 result;
-  __asm__("fcvtn %0.4h, %1.4s" : "=w"(result) : "w"(x));
-  return result;
-}
+ZX_CONVERSION(zx_from_f16, zx_u16, zx_f32, __asm__("fcvtl %0.4s, %1.4h" : "=w"(result) : "w"(x)))
+ZX_CONVERSION(zx_to_f16, zx_f32, zx_u16, __asm__("fcvtn %0.4h, %1.4s" : "=w"(result) : "w"(x)))
 #endif
 
 /* Each lane of `a` and of `b` holds two or four elements, whose products are added to `total`. */

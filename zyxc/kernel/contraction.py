@@ -120,8 +120,9 @@ class Contraction(CpuTemplate):
 
     def _registers(self, roles: Roles) -> int:
         """For the tile's sums and vectors. Without VNNI, integer products need one of their own."""
-        is_fused = not roles.dot or Intrinsic.DOT_U8_I8 in self.target.dots
-        return self.target.registers - (1 if is_fused or roles.fold.dtype.is_float else 2)
+        has_vnni = Intrinsic.DOT_U8_I8 in self.target.dots
+        takes_two_steps = roles.dot and roles.dot.op is Intrinsic.DOT_I16 and not has_vnni
+        return self.target.registers - (2 if takes_two_steps else 1)
 
     def _keeps_data_local(self, roles: Roles, schedule: Schedule) -> bool:
         """Whether threads divide the work much as other kernels do, by the outermost axis.
