@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import zyxc
+from tests.export.programs import assert_same_bits, build, exported
+from tests.plan.test_random_graphs import choose_at_random
 from tests.precision.test_mixed import normal
 from tests.precision.test_quantize import error, first
 from zyxc import DType, Tape, Tensor, nn
@@ -90,6 +92,34 @@ def test_the_gradient_of_an_unrolled_loop_is_one_narrow_product(kernels):
     assert max(map(error, got, expected)) < 0.02
     assert all(types == {DType.BF16} for types in operand_types(kernels))
     assert len(operand_types(kernels)) <= 2 * 6 + 3
+
+
+@pytest.mark.parametrize("precision", ["bf16", "f16"])
+def test_any_plan_of_convolutions_and_their_gradients(monkeypatch, empty_cache, precision):
+    choose_at_random(monkeypatch)
+    zyxc.manual_seed(0)
+    model = nn.Sequential(
+        nn.Conv2d(3, 10, 3, stride=2, padding=1), nn.ConvTranspose2d(10, 6, 2, groups=2)
+    )
+
+    def gradients(x):
+        with Tape() as tape:
+            return tape.gradient(model(x).square().sum(), [x, model])
+
+    x = normal(3, 3, 9, 8)
+    got, expected = (
+        zyxc.jit(precision=precision, device=device)(gradients)(x) for device in ("c", "reference")
+    )
+    assert max(map(error, got, expected)) < 1e-3
+
+
+def test_a_quantized_model_exports_as_c(tmp_path):
+    x = Tensor(normal(9, 40))
+    small = zyxc.quantize(nn.Linear(40, 24), x)
+    with Tape(x) as tape:
+        step = tape.freeze([small(x)], device="c")
+    build(folder := exported(step, tmp_path / "out"))
+    assert_same_bits(folder, [x], step.replay([x]))
 
 
 def test_a_search_rejects_no_schedule(empty_cache):
