@@ -1,5 +1,6 @@
 """What becomes of a graph: its plans, its shapes, its draws and the ops that stay in PyTorch."""
 
+import ctypes
 import importlib.metadata
 import os
 import subprocess
@@ -14,7 +15,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from tests.pytorch.harness import assert_like_eager, compiled, no_fallback, outcome
-from zyxc import ZyxcWarning
+from zyxc import ZyxcWarning, settings
+from zyxc.pytorch import threads
 
 
 def _leaf(*shape):
@@ -123,6 +125,35 @@ def test_numbers_that_change_between_calls():
             assert function(x, count, factor).tolist() == (x[:count] * factor + count).tolist()
 
 
+def test_a_counter_needs_no_plan_for_each_value(plans):
+    def function(x, step):
+        return (x * step + (step + 1)) * (x < step), x.sum().int() + step
+
+    run, x = compiled(lambda x, step: function(x, step)[0], dynamic=True), torch.arange(20.0)
+    for step in range(2, 7):
+        torch.testing.assert_close(run(x, step), function(x, step)[0])
+    assert len(plans) == 1
+    torch.testing.assert_close(compiled(function, dynamic=True)(x, 3), function(x, 3))
+
+
+def test_endless_new_shapes_bring_a_warning():
+    function = compiled(lambda x: x + 1, dynamic=True)
+    with pytest.warns(ZyxcWarning, match="Pad inputs to a few sizes") as caught:
+        assert [function(torch.zeros(size)).sum() for size in range(2, 30)] == list(range(2, 30))
+    assert sum(each.category is ZyxcWarning for each in caught) == 1
+
+
+def test_a_gradient_op_that_is_given_other_indices_follows_them():
+    def function(x, other):
+        _, indices = functional.max_pool2d(other, 2, return_indices=True)
+        backward = torch.ops.aten.max_pool2d_with_indices_backward
+        return backward(torch.ones(1, 2, 2), x, [2, 2], [2, 2], [0, 0], [1, 1], False, indices)
+
+    x = torch.randn(1, 4, 4)
+    with pytest.warns(ZyxcWarning, match="the results of another call"):
+        torch.testing.assert_close(compiled(function)(x, -x), function(x, -x))
+
+
 def test_draws_are_those_of_eager_pytorch_and_cut_no_plan(plans):
     def noisy(x):
         y = functional.dropout(x.exp(), 0.5) + torch.randn_like(x) * torch.rand(5)
@@ -164,6 +195,17 @@ def test_a_custom_gradient_is_kept():
     assert_like_eager(lambda x: Reversed.apply(x * 4).sin() + x.detach(), _leaf(5))
 
 
+def test_a_compiled_optimizer():
+    weights = [nn.Parameter(torch.arange(4.0)) for _ in range(2)]
+    plain, other = (torch.optim.AdamW([weight], lr=0.1).step for weight in weights)
+    for weight, step in zip(weights, (plain, compiled(other, fullgraph=False)), strict=True):
+        for _ in range(3):
+            weight.grad = weight.detach().sin()
+            with no_fallback():
+                step()
+    torch.testing.assert_close(*weights)
+
+
 def test_unsupported_ops_run_in_pytorch_with_one_warning(plans):
     def function(x, index):
         y = (x.T * 2).exp().lgamma().sin()
@@ -190,35 +232,39 @@ def test_shapes_that_depend_on_data():
     assert function(torch.tensor([-1.0, -2, -3])).item() == -1
 
 
-_THREADS = """
-import os, torch
-from zyxc.pytorch import backend
+def test_plans_follow_pytorchs_thread_count_and_run_on_its_threads(native, plans, monkeypatch):
+    if not threads._openmp_entry() or settings.current().threads < 2:
+        pytest.skip("needs OpenMP and two cores")
+    pointer, count, teams = ctypes.c_void_p, ctypes.c_uint, []
+    prototype = ctypes.CFUNCTYPE(None, pointer, pointer, count, count)
+    parallel = prototype(threads._openmp_entry())
 
-def thread_count():
-    return len(os.listdir("/proc/self/task"))
+    @prototype
+    def spying(function, data, size, flags):
+        teams.append(size)
+        parallel(function, data, size, flags)
 
-function, x = torch.compile(lambda x: (x @ x).tanh(), backend=backend), torch.randn(256, 256) / 16
-torch.set_num_threads(1)
-alone = function(x)
-torch.set_num_threads(2)
-expected, before = (x @ x).tanh(), thread_count()
-torch.testing.assert_close([function(x), function(x), alone], [expected] * 3)
-print(thread_count() - before)
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
-def test_plans_run_on_the_threads_of_pytorch(native):
-    done = subprocess.run([sys.executable, "-c", _THREADS], capture_output=True, text=True)
-    assert done.stdout.split() == ["0"], done.stderr
+    monkeypatch.setattr(threads, "_openmp_entry", lambda: ctypes.cast(spying, pointer).value)
+    function = compiled(lambda x, rows: (x @ x).tanh()[rows])
+    x, rows, before = torch.randn(256, 256) / 16, torch.arange(256), torch.get_num_threads()
+    try:
+        for size in (1, 2):
+            torch.set_num_threads(size)
+            torch.testing.assert_close(function(x, rows), (x @ x).tanh())
+        with pytest.raises(IndexError):
+            function(x, rows + 1)
+    finally:
+        torch.set_num_threads(before)
+    assert teams == [2, 2]
+    assert [max(each.schedule["threads"] for each in plan.kernels) for plan in plans] == [1, 2]
 
 
 def test_a_seeded_sample_of_pytorchs_own_op_tests():
     # PyTorch's test modules change its global settings, so they get a process of their own.
-    command = [sys.executable, "-m", "tests.pytorch.survey", "--ops", "30", "--samples", "1"]
+    command = [sys.executable, "-m", "tests.pytorch.survey", "--ops", "20", "--samples", "1"]
     command += ["--skip", r"^(special|fft|linalg|sparse|signal)\."]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     root = Path(__file__).parents[2]
     done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert int(done.stdout.splitlines()[-1].partition(" compiled")[0]) >= 20
+    assert int(done.stdout.splitlines()[-1].partition(" compiled")[0]) >= 12

@@ -116,6 +116,21 @@ def test_a_transformer_layer():
     assert_like_eager(layer, torch.randn(2, 5, 8, requires_grad=True))
 
 
+@pytest.mark.parametrize(
+    ("options", "masks"),
+    [
+        ({}, {"src_key_padding_mask": torch.arange(5) > torch.tensor([[2], [4]])}),
+        ({"norm_first": True, "activation": "gelu"}, {"src_mask": torch.ones(5, 5).triu(1) > 0}),
+    ],
+)
+def test_a_transformer_layer_in_inference(options, masks):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, **options).eval()
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter, std=0.5)
+    with torch.no_grad():
+        assert_like_eager(lambda x: layer(x, **masks), torch.randn(2, 5, 8))
+
+
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_image_layers(layout):
     model = nn.Sequential(
@@ -123,7 +138,8 @@ def test_image_layers(layout):
         nn.GroupNorm(2, 4),
         nn.MaxPool2d(3, 2, 1),
         nn.Upsample(scale_factor=2, mode="bilinear"),
-        nn.ConvTranspose2d(4, 4, 3, stride=2, groups=2),
+        nn.utils.parametrizations.weight_norm(nn.ConvTranspose2d(4, 4, 3, stride=2, groups=2)),
+        nn.PReLU(4),
         nn.InstanceNorm2d(4, affine=True, track_running_stats=True),
         nn.SiLU(),
         nn.AvgPool2d(2, ceil_mode=True),

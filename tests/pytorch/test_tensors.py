@@ -48,6 +48,14 @@ def test_a_strided_input_is_read_in_place_and_the_result_lies_as_in_eager(
     assert not x.numel() or seen == [x.data_ptr(), y.data_ptr()]
 
 
+def test_a_tensor_that_is_only_flagged_as_negative_or_as_zero(backend):
+    doubled = compiled(lambda x: x * 2)
+    assert doubled(torch.tensor([1 + 2j, 3 + 4j]).conj().imag).tolist() == [-4, -8]
+    x = torch.ones(3, requires_grad=True)
+    doubled(x).sgn().sum().backward()
+    assert x.grad.tolist() == [0, 0, 0]
+
+
 def test_results_share_memory_exactly_where_eager_ones_do(backend):
     def function(x):
         y = x + 1

@@ -11,7 +11,7 @@ from torch._functorch import config as functorch_config
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from zyxc.pytorch import draws, freezing, nodes, rewriting, support
+from zyxc.pytorch import draws, freezing, nodes, rewriting, support, symbols
 from zyxc.pytorch.decompositions import decompositions
 from zyxc.pytorch.nodes import ORDER, example_of, is_planned, results_of
 from zyxc.pytorch.ops.attention import ATTENTION_BACKWARD
@@ -25,7 +25,8 @@ def compile_graph(
 ) -> Callable[..., Any]:
     def finish(part: fx.GraphModule, _: Sequence[Any]) -> Any:
         draws.draw_ahead(part.graph)
-        rewriting.derive_sizes(part.graph)
+        symbols.derive_sizes(part.graph)
+        symbols.pass_counters_as_tensors(part.graph)
         part.graph.eliminate_dead_code()
         return make_boxed_func(split(part, options).forward)
 
@@ -103,7 +104,7 @@ def _lay_out_saved(forward: fx.Graph, visible_count: int, backward: fx.Graph) ->
 def _lay_out_gradients(backward: fx.Graph, primals: Sequence[Any]) -> None:
     """Autograd keeps a gradient without copying it only if it lies like its parameter."""
     for position, (node, primal) in enumerate(zip(results_of(backward), primals, strict=False)):
-        if isinstance(node, fx.Node) and is_planned(nodes.base_of(node)):
+        if isinstance(node, fx.Node) and is_planned(node):
             fits = isinstance(primal, torch.Tensor) and primal.ndim == example_of(node).ndim
             _store(backward, position, nodes.order_of(primal if fits else example_of(node)))
 

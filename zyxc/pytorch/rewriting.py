@@ -1,11 +1,7 @@
 """Changes to AOTAutograd's graphs that let more of them run as one plan, in zyxc's own forms."""
 
-import functools
 import operator
-from collections.abc import Callable
-from typing import Any
 
-import torch
 from torch import fx
 
 from zyxc.pytorch import nodes
@@ -24,7 +20,6 @@ _RECOMPUTED = {
 }
 _NLL_LOSSES = aten.nll_loss_forward.default, aten.nll_loss2d_forward.default
 _NLL_GRADIENTS = aten.nll_loss_backward.default, aten.nll_loss2d_backward.default
-_SIZES_REMEMBERED = 256
 
 
 def drop_static_assertions(graph: fx.Graph) -> None:
@@ -38,13 +33,29 @@ def address_memory(graph: fx.Graph) -> None:
     for node in calls(graph, aten.as_strided.default):
         base = nodes.base_of(node.args[0])
         operand, memory = example_of(node.args[0]), example_of(base)
-        if operand.dtype is not memory.dtype or _is_symbol(operand.storage_offset()):
+        is_plain = base.op == "call_function" and nodes.is_whole(memory)
+        is_same = operand.dtype is memory.dtype and isinstance(operand.storage_offset(), int)
+        if not (is_plain and is_same):
             continue
         order = nodes.order_of(memory)
         with memory.fake_mode:
             ordered = insert(node, memory.permute(order), aten.permute.default, base, order)
         _, shape, strides, offset = (*node.args, None)[:4]
         node.args = ordered, shape, strides, operand.storage_offset() if offset is None else offset
+
+
+def has_foreign_operands(node: fx.Node) -> bool:
+    """Whether a gradient is given other results than those that zyxc would compute for it."""
+    if node.target not in _RECOMPUTED:
+        return False
+    count = 3 if node.target is ATTENTION_BACKWARD else 1
+    sources = list(map(_behind_aliases, node.args[1 : 1 + count]))
+    results = (_behind_aliases(node.args[position]) for position in _RECOMPUTED[node.target])
+    return not all(
+        result.target is operator.getitem
+        and list(map(_behind_aliases, result.args[0].args[:count])) == sources
+        for result in results
+    )
 
 
 def drop_recomputed_operands(graph: fx.Graph) -> None:
@@ -84,35 +95,6 @@ def _items(node: fx.Node, position: int) -> list[fx.Node]:
 
 
 def _behind_aliases(node: fx.Node) -> fx.Node:
-    while node.target in (aten.alias.default, aten.detach.default):
+    while getattr(node, "target", None) in (aten.alias.default, aten.detach.default):
         node = node.args[0]
     return node
-
-
-def derive_sizes(graph: fx.Graph) -> None:
-    """Compute each size from the graph's inputs, so that it waits for no tensor."""
-    inputs = {
-        example.node.expr: node
-        for node in graph.find_nodes(op="placeholder")
-        if _is_symbol(example := example_of(node))
-    }
-    queries = aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default
-    for node in calls(graph, *queries, aten.sym_storage_offset.default):
-        size = example_of(node)
-        if not _is_symbol(size):
-            node.target, node.args = int, (size,)
-        elif inputs.keys() >= (symbols := size.node.expr.free_symbols):
-            node.target = _formula(size.node.expr, list(symbols))
-            node.args = tuple(inputs[symbol] for symbol in symbols)
-
-
-def _is_symbol(value: Any) -> bool:
-    return isinstance(value, torch.SymInt)
-
-
-def _formula(expression: Any, symbols: list[Any]) -> Callable[..., int]:
-    @functools.lru_cache(_SIZES_REMEMBERED)
-    def size(*values: int) -> int:
-        return int(expression.subs(dict(zip(symbols, values, strict=True))))
-
-    return size

@@ -24,6 +24,9 @@ class _Capsule:
 
 
 def to_array(tensor: torch.Tensor) -> Array:
+    # These two are flags on a tensor, and its memory does not show them.
+    if tensor.is_neg() or tensor._is_zerotensor():
+        tensor = tensor.clone()
     if tensor.dtype is torch.bfloat16:  # NumPy's DLPack has no name for it.
         return to_array(tensor.view(torch.uint16)).view(DType.BF16.numpy)
     return np.from_dlpack(_Capsule(tensor))

@@ -9,7 +9,7 @@ from torch import fx
 from torch.utils._pytree import tree_leaves, tree_map
 
 from zyxc.errors import ZyxcWarning
-from zyxc.pytorch import draws, nodes
+from zyxc.pytorch import draws, nodes, rewriting
 from zyxc.pytorch.lowering import lowered, placeholder
 from zyxc.pytorch.nodes import PLANNED, example_of, hinted, shape_of
 from zyxc.pytorch.ops import lowering_of
@@ -37,6 +37,8 @@ def mark_planned_nodes(graph: fx.Graph) -> dict[str, str]:
         if _packet(node) in _BY_STRIDES and not _has_plain_memory(node):
             for each in _makers_of_memory(node):
                 refuse(each, "it depends on how memory is laid out")
+        elif rewriting.has_foreign_operands(node):
+            refuse(node, "it is given the results of another call")
         elif (reason := _obstacle(node)) is not None:
             refuse(node, reason)
         else:

@@ -11,6 +11,7 @@ from zyxc.tensor.tensor import Tensor
 
 ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_KEY_PADDING = 1
 
 
 @lowers(aten._softmax)
@@ -76,3 +77,32 @@ def _attention_backward(
     **more: Any,
 ) -> list[Tensor]:
     return pulled_back(gradient, lambda q, k, v: _attend(q, k, v, dropout, causal, **more), q, k, v)
+
+
+@lowers(aten._transformer_encoder_layer_fwd)
+def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    """What `nn.TransformerEncoderLayer` calls for inference."""
+    use_gelu, norm_first, eps = rest[4:7]
+    hidden, mask_kind = rest[15:]
+    # The other arguments are pairs of a weight and a bias.
+    mix_in, mix_out, *norms, up, down = (rest[at : at + 2] for at in (0, 2, 7, 9, 11, 13))
+    allowed = None if hidden is None else hidden == 0
+    if allowed is not None and mask_kind == _KEY_PADDING:
+        allowed = allowed[:, None, None]
+
+    def attend(x: Tensor) -> Tensor:
+        parts = x.linear(*mix_in).chunk(3, 2)
+        q, k, v = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in parts)
+        mixed = q.scaled_dot_product_attention(k, v, allowed)
+        return mixed.transpose(1, 2).flatten(2).linear(*mix_out)
+
+    def feed_forward(x: Tensor) -> Tensor:
+        x = x.linear(*up)
+        return (x.gelu() if use_gelu else x.relu()).linear(*down)
+
+    for block, (weight, bias) in zip((attend, feed_forward), norms, strict=True):
+        if norm_first:
+            x = x + block(x.layer_norm(width, weight, bias, eps))
+        else:
+            x = (x + block(x)).layer_norm(width, weight, bias, eps)
+    return x

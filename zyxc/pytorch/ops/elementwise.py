@@ -34,6 +34,11 @@ def _sub(x: Tensor, other: Scalar, alpha: Scalar) -> Tensor:
     return x.sub(other, alpha=alpha)
 
 
+@lowers(prims.fma)
+def _multiply_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    return a * b + c
+
+
 @lowers(aten._to_copy, prims.convert_element_type)
 def _converted(x: Tensor, dtype: DType) -> Tensor:
     return x.to(dtype)

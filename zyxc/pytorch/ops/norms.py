@@ -1,4 +1,4 @@
-"""Layer, group and batch norm. Each backward reads the statistics that its forward returned."""
+"""Norms. Each backward reads the statistics that its forward returned."""
 
 import math
 from collections.abc import Sequence
@@ -162,3 +162,13 @@ def _batch_norm_backward(gradient: Tensor, x: Tensor, weight: Tensor | None, *re
     scale = scale if weight is None else scale * _by_channel(weight, x)
     of_input = _input_gradient(g, standard, scale, axes) if training else g * scale
     return _gradients(wanted, of_input, g, standard, axes)
+
+
+@lowers(aten._weight_norm_interface_backward)
+def _weight_norm_backward(
+    gradient: Tensor, direction: Tensor, length: Tensor, norms: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    g, unit = widened(gradient), widened(direction) / norms
+    others = [axis for axis in range(g.ndim) if axis != dim]
+    along = (g * unit).sum(others, keepdim=True) if others else g * unit
+    return (g - unit * along) * (length / norms), along
