@@ -45,13 +45,28 @@ def test_external_data_in_a_subfolder(tmp_path, location):
     assert weight_in(save_with_external(tmp_path / "m.onnx", location, offset=3)) == WEIGHT.tolist()
 
 
-def test_a_model_and_its_data_may_be_links_to_blobs(tmp_path):
-    save_with_external(tmp_path / "blobs/1f", "w.bin")
-    WEIGHT.tofile(tmp_path / "blobs/2e")
-    (snapshot := tmp_path / "snapshots/main").mkdir(parents=True)
+@pytest.mark.parametrize(
+    ("place", "is_allowed"), [("repo/blobs/2e", True), ("blobs/ab/abc", True), ("home/a/b", False)]
+)
+def test_a_model_and_its_data_may_be_links_to_blobs(tmp_path, place, is_allowed):
+    snapshot, blobs, data = (
+        tmp_path / "repo/snapshots/main",
+        tmp_path / "repo/blobs",
+        tmp_path / place,
+    )
+    for folder in (snapshot, blobs, data.parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    save_with_external(blobs / "1f", "w.bin")
+    WEIGHT.tofile(data)
+    if data.parent != blobs:
+        (blobs / "2e").symlink_to(data)
     (snapshot / "m.onnx").symlink_to("../../blobs/1f")
     (snapshot / "w.bin").symlink_to("../../blobs/2e")
-    assert weight_in(snapshot / "m.onnx") == WEIGHT.tolist()
+    if is_allowed:
+        assert weight_in(snapshot / "m.onnx") == WEIGHT.tolist()
+    else:
+        with pytest.raises(FormatError, match="outside the model's folder"):
+            weight_in(snapshot / "m.onnx")
 
 
 @pytest.mark.parametrize(

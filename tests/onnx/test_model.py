@@ -151,6 +151,11 @@ def test_statistics_scales_and_scalars_are_not_trained():
     assert list(model.state_dict()) == list(vectors)
 
 
+def test_a_model_with_a_function_op_can_be_copied():
+    model = zyxc.onnx.load(parsed("f (float[2] x) => (float[2] y) { y = Gelu(x) }"))
+    assert copy.deepcopy(model)([0, 9])[0].tolist() == [0, 9]
+
+
 def test_a_copy_has_weights_of_its_own():
     model, x = zyxc.onnx.load(dense()), floats(4, 3)
     before = model(x)[0].tolist()

@@ -186,7 +186,8 @@ def test_every_version_of_an_op_has_its_attributes_and_their_defaults():
             continue
         if (operator := operator_for(schema)) is None:
             continue
-        parameters = inspect.signature(operator.function).parameters
+        parameters = {**inspect.signature(operator.passes_to or operator.function).parameters}
+        parameters |= inspect.signature(operator.function).parameters
         for name, attribute in schema.attributes.items():
             if name not in parameters:
                 faults.append((schema.name, name))

@@ -35,14 +35,12 @@ def read_tensor(tensor: TensorProto, model: Path | None) -> Array:
     if min(tensor.dims, default=0) < 0:
         raise FormatError(f"tensor {tensor.name!r} has the shape {tuple(tensor.dims)}")
     try:
-        is_external = tensor.data_location == TensorProto.EXTERNAL
+        external = _external(tensor, model) if tensor.data_location == tensor.EXTERNAL else None
         if tensor.data_type in PACKED:
-            return _unpacked(tensor, _external(tensor, model) if is_external else None)
-        if is_external:
-            return (
-                _external(tensor, model).view(DTYPES[tensor.data_type].numpy).reshape(tensor.dims)
-            )
-        return numpy_helper.to_array(tensor)
+            return _unpacked(tensor, external)
+        if external is None:
+            return numpy_helper.to_array(tensor)
+        return external.view(DTYPES[tensor.data_type].numpy).reshape(tensor.dims)
     except (ValueError, OverflowError) as error:
         raise FormatError(f"tensor {tensor.name!r} is damaged: {error}") from None
 
@@ -100,8 +98,19 @@ def _beside(model: Path, location: str) -> Path:
     linked = model.parent.joinpath(*named.parts)
     if not linked.is_file():
         raise FormatError(f"external data {location!r} is missing; put it beside the model")
-    # In a download cache the model and its data are both links, into one folder of blobs.
     path = linked.resolve()
-    if not path.is_relative_to(model.parent.resolve()) and path.parent != model.resolve().parent:
+    if not (path.is_relative_to(model.parent.resolve()) or _is_cached_with(model, path)):
         raise outside
     return path
+
+
+def _is_cached_with(model: Path, path: Path) -> bool:
+    """In a download cache, a model and its data are both links into one folder of blobs.
+
+    Hugging Face's may link on from CACHE/REPOSITORY/blobs/FILE to CACHE/blobs/PREFIX/FILE.
+    """
+    if not model.is_symlink():
+        return False
+    blobs = (model.parent / model.readlink()).parent.resolve()
+    is_shared = blobs.name == "blobs" and path.parent.parent == blobs.parent.parent / "blobs"
+    return is_shared or path.parent in (blobs, model.resolve().parent)

@@ -65,6 +65,9 @@ class Graph:
         for name in made - kept:
             self._releases[last_uses[name]].append(name)
 
+    def __deepcopy__(self, memo: object) -> Graph:
+        return self  # Once loaded it never changes, and onnx's schemas cannot be copied.
+
     def all_steps(self) -> Iterator[Step]:
         for step in self.steps:
             yield step

@@ -138,12 +138,17 @@ class _Reader:
         if step.operator:
             self._conform(step, step.operator)
         if schemas.is_defined_by_types(schema):
-            reader = dataclasses.replace(self, functions={})
+            # What is kept refers to no part of the file, which can then be freed.
+            reader = dataclasses.replace(self, functions={}, arguments={})
             copies = [schemas.renamed(name, attribute) for name, attribute in given.items()]
             step.definition = functools.partial(reader._for_types, step, copies, schema, opset)
-        elif step.operator:
-            pass
-        elif function := schemas.definition(schema, opset):
+        elif not step.operator:
+            self._expand(step, given, schema, opset)
+
+    def _expand(
+        self, step: Step, given: dict[str, AttributeProto], schema: OpSchema, opset: int
+    ) -> None:
+        if function := schemas.definition(schema, opset):
             graph = self._function(function, schemas.defaults(schema) | given)
             step.definition = functools.partial(_fixed, graph)
         elif not schema.domain and schema.name in OPERATORS:

@@ -4,7 +4,8 @@ Positional parameters are the op's inputs. One of type `Tensor` is always a tens
 `int`, `float`, `bool`, `list[int]` or `Array` is read while tracing; any other comes as it is.
 Keyword parameters are attributes: a `Literal` lists the values that are supported, and a `DType`
 takes ONNX's number for one. Where an input was once an attribute, its parameter takes either.
-A parameter `output_count` gets the number of the node's outputs.
+A parameter `output_count` gets the number of the node's outputs. A function that takes
+`**attributes` names, as `passes_to`, the function or class whose signature lists them.
 """
 
 from __future__ import annotations
@@ -44,20 +45,22 @@ class Operator:
     """The function may return NotImplemented, to leave a node to ONNX's own definition."""
 
     function: Callable[..., Any]
-    since: int = OLDEST_OPSET  # the first opset in which the op means this
+    since: int = OLDEST_OPSET  # the op means this from that opset until its next entry
     folds: bool = True  # whether known inputs make its outputs known
     objection: Objection | None = None
+    passes_to: Callable[..., Any] | None = None
 
     @functools.cached_property
     def hints(self) -> dict[str, Any]:
         """The type of each parameter, None aside."""
-        hints = typing.get_type_hints(self.function)
+        hints = typing.get_type_hints(self.passes_to) if self.passes_to else {}
+        hints |= typing.get_type_hints(self.function)
         return {name: _without_none(hint) for name, hint in hints.items() if name != "return"}
 
     @functools.cached_property
     def _input_hints(self) -> list[Any]:
         parameters = inspect.signature(self.function).parameters.values()
-        return [self.hints[each.name] for each in parameters if each.kind is not each.KEYWORD_ONLY]
+        return [self.hints[each.name] for each in parameters if each.kind < each.KEYWORD_ONLY]
 
     def _hint_at(self, position: int) -> Any:
         return self._input_hints[min(position, len(self._input_hints) - 1)]
@@ -77,14 +80,12 @@ class Operator:
 OPERATORS: dict[str, list[Operator]] = {}
 
 
-def op(
-    name: str, *, since: int = OLDEST_OPSET, folds: bool = True, objection: Objection | None = None
-) -> Callable[[F], F]:
-    """Enter a function as the op `name`, from opset `since` until its next entry."""
+def op(name: str, **fields: Any) -> Callable[[F], F]:
+    """Enter a function as the op `name`, with these fields of `Operator`."""
 
     def enter(function: F) -> F:
         entries = OPERATORS.setdefault(name, [])
-        entries.append(Operator(function, since, folds, objection))
+        entries.append(Operator(function, **fields))
         entries.sort(key=lambda entry: entry.since)
         return function
 

@@ -1,9 +1,10 @@
 """Ops on quantized integers."""
 
+from typing import Any
+
 from zyxc.graph.dtypes import DType
 from zyxc.onnx.ops.axes import along
 from zyxc.onnx.ops.convolution import convolve
-from zyxc.onnx.ops.windows import AutoPad
 from zyxc.onnx.table import op
 from zyxc.tensor.tensor import Tensor
 
@@ -100,32 +101,18 @@ def quantized_matmul(
     return _saturated(steps, _spread(zero, sums, -2), zero.dtype)
 
 
-@op("ConvInteger")
+@op("ConvInteger", passes_to=convolve)
 def integer_convolve(
     x: Tensor,
     weight: Tensor,
     x_zero: Tensor | None = None,
     weight_zero: Tensor | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: list[int] | None = None,
-    group: int = 1,
-    kernel_shape: list[int] | None = None,
-    pads: list[int] | None = None,
-    strides: list[int] | None = None,
+    **attributes: Any,
 ) -> Tensor:
-    return convolve(
-        _centred(x, x_zero, 1),
-        _centred(weight, weight_zero, 0),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        pads=pads,
-        strides=strides,
-    )
+    return convolve(_centred(x, x_zero, 1), _centred(weight, weight_zero, 0), **attributes)
 
 
-@op("QLinearConv")
+@op("QLinearConv", passes_to=convolve)
 def quantized_convolve(
     x: Tensor,
     x_scale: Tensor,
@@ -136,17 +123,8 @@ def quantized_convolve(
     scale: Tensor,
     zero: Tensor,
     bias: Tensor | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: list[int] | None = None,
-    group: int = 1,
-    kernel_shape: list[int] | None = None,
-    pads: list[int] | None = None,
-    strides: list[int] | None = None,
+    **attributes: Any,
 ) -> Tensor:
-    operands = _centred(x, x_zero, 1), _centred(weight, weight_zero, 0), bias
-    sums = convolve(
-        *operands, auto_pad=auto_pad, dilations=dilations, group=group, pads=pads, strides=strides
-    )
+    sums = convolve(_centred(x, x_zero, 1), _centred(weight, weight_zero, 0), bias, **attributes)
     factor = x_scale * _spread(weight_scale, sums, 1) / scale
     return _saturated(sums.float() * factor, zero, zero.dtype)

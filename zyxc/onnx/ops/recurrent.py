@@ -1,14 +1,14 @@
 """RNN, GRU and LSTM, unrolled over time."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from zyxc.onnx.ops.activations import elu, hard_sigmoid, leaky_relu, thresholded_relu
 from zyxc.onnx.table import op
 from zyxc.tensor.tensor import Tensor
 
-_Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 _Name: TypeAlias = Literal[
     "Affine",
     "Elu",
@@ -42,68 +42,77 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
 }
 
 
-def _activations(
-    names: Sequence[str], alphas: list[float] | None, betas: list[float] | None
-) -> list[_Activation]:
-    """Those that take a setting consume its values in order."""
-    waiting = {"alpha": list(alphas or ()), "beta": list(betas or ())}
-    functions: list[_Activation] = []
-    for function, keys in map(_ACTIVATIONS.__getitem__, names):
-        settings = {key: waiting[key].pop(0) for key in keys if waiting[key]}
-        functions.append(functools.partial(function, **settings))
-    return functions
-
-
-def _clipped(x: Tensor, limit: float | None) -> Tensor:
-    return x if limit is None else x.clamp(-limit, limit)
-
-
-class _Layer(NamedTuple):
-    """What the three ops have in common."""
-
+class _Inputs(NamedTuple):
     x: Tensor
     weights: Tensor
     bias: Tensor | None  # of each direction's input projection
     lengths: Tensor | None
-    direction: _Direction
-    is_batch_first: bool
 
-    def run(self, cell: _Cell, starts: list[Tensor | None], width: int) -> tuple[Tensor, ...]:
+
+@dataclass(frozen=True)
+class _Layer:
+    """The attributes that the three ops have in common, and their sweep over time."""
+
+    activation_alpha: list[float] | None = None
+    activation_beta: list[float] | None = None
+    activations: list[_Name] | None = None
+    clip: float | None = None
+    direction: Literal["forward", "reverse", "bidirectional"] = "forward"
+    hidden_size: int | None = None  # The weights tell it too.
+    layout: Literal[0, 1] = 0  # 1 puts the batch first
+
+    def functions(self, *defaults: _Name) -> list[list[_Activation]]:
+        """For each direction. Those that take a setting consume its values in order."""
+        waiting = {
+            "alpha": [*(self.activation_alpha or ())],
+            "beta": [*(self.activation_beta or ())],
+        }
+        found: list[_Activation] = []
+        for function, keys in map(_ACTIVATIONS.__getitem__, self.activations or defaults * 2):
+            settings = {key: waiting[key].pop(0) for key in keys if waiting[key]}
+            found.append(functools.partial(function, **settings))
+        return [found[: len(defaults)], found[len(defaults) :]]
+
+    def clipped(self, x: Tensor) -> Tensor:
+        return x if self.clip is None else x.clamp(-self.clip, self.clip)
+
+    def run(
+        self, cell: _Cell, inputs: _Inputs, starts: list[Tensor | None], width: int
+    ) -> tuple[Tensor, ...]:
         """Every step's output, and then each part of the last state."""
-        x = self.x.transpose(0, 1) if self.is_batch_first else self.x
-        side_axis, outputs, ends = int(self.is_batch_first), [], []
-        for side, weight in enumerate(self.weights):
+        x, outputs, ends = inputs.x.transpose(0, self.layout), [], []
+        for side, weight in enumerate(inputs.weights):
             zeros = x.new_zeros(x.shape[1], width)
-            state = [zeros if each is None else each.select(side_axis, side) for each in starts]
-            projected = x.linear(weight, None if self.bias is None else self.bias[side])
-            steps, state = self._sweep(cell, side, projected, state)
-            outputs.append(Tensor.stack(steps) if steps else x.new_zeros(0, *zeros.shape))
+            state = [zeros if each is None else each.select(self.layout, side) for each in starts]
+            projected = x.linear(weight, None if inputs.bias is None else inputs.bias[side])
+            order, steps = -1 if side or self.direction == "reverse" else 1, []
+            for time in range(len(x))[::order]:
+                moved = cell(side, projected[time], state)
+                output, state = _until_the_end(inputs.lengths, time, moved, state)
+                steps.append(output)
+            outputs.append(Tensor.stack(steps[::order]) if steps else x.new_zeros(0, *zeros.shape))
             ends.append(state)
         stacked = Tensor.stack(outputs, 1)
-        finals = (Tensor.stack(parts, side_axis) for parts in zip(*ends, strict=True))
-        return stacked.permute(2, 0, 1, 3) if self.is_batch_first else stacked, *finals
+        finals = (Tensor.stack(parts, self.layout) for parts in zip(*ends, strict=True))
+        return stacked.permute(2, 0, 1, 3) if self.layout else stacked, *finals
 
-    def _sweep(
-        self, cell: _Cell, side: int, projected: Tensor, state: list[Tensor]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        order, steps = -1 if side or self.direction == "reverse" else 1, []
-        for time in range(len(projected))[::order]:
-            moved = cell(side, projected[time], state)
-            if self.lengths is None:
-                state = moved
-                steps.append(moved[0])
-                continue
-            is_live = (self.lengths > time).unsqueeze(1)
-            state = [Tensor.where(is_live, new, old) for new, old in zip(moved, state, strict=True)]
-            steps.append(Tensor.where(is_live, moved[0], 0))
-        return steps[::order], state
+
+def _until_the_end(
+    lengths: Tensor | None, time: int, moved: list[Tensor], state: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """A step's output and state. Past its length, a sequence gives zeros and keeps its state."""
+    if lengths is None:
+        return moved[0], moved
+    is_live = (lengths > time).unsqueeze(1)
+    kept = [Tensor.where(is_live, new, old) for new, old in zip(moved, state, strict=True)]
+    return Tensor.where(is_live, moved[0], 0), kept
 
 
 def _summed_halves(bias: Tensor | None) -> Tensor | None:
     return None if bias is None else Tensor.add(*bias.chunk(2, 1))
 
 
-@op("RNN")
+@op("RNN", passes_to=_Layer)
 def rnn(
     x: Tensor,
     weights: Tensor,
@@ -111,26 +120,20 @@ def rnn(
     bias: Tensor | None = None,
     lengths: Tensor | None = None,
     initial_h: Tensor | None = None,
-    *,
-    activation_alpha: list[float] | None = None,
-    activation_beta: list[float] | None = None,
-    activations: list[_Name] | None = None,
-    clip: float | None = None,
-    direction: _Direction = "forward",
-    hidden_size: int | None = None,
-    layout: Literal[0, 1] = 0,
+    **attributes: Any,
 ) -> tuple[Tensor, ...]:
-    functions = _activations(activations or ["Tanh"] * 2, activation_alpha, activation_beta)
+    layer = _Layer(**attributes)
+    functions = layer.functions("Tanh")
     matrices = recurrence.unbind()
 
     def cell(side: int, projected: Tensor, state: list[Tensor]) -> list[Tensor]:
-        return [functions[side](_clipped(projected + state[0].linear(matrices[side]), clip))]
+        return [functions[side][0](layer.clipped(projected + state[0].linear(matrices[side])))]
 
-    layer = _Layer(x, weights, _summed_halves(bias), lengths, direction, bool(layout))
-    return layer.run(cell, [initial_h], recurrence.shape[-1])
+    inputs = _Inputs(x, weights, _summed_halves(bias), lengths)
+    return layer.run(cell, inputs, [initial_h], recurrence.shape[-1])
 
 
-@op("GRU")
+@op("GRU", passes_to=_Layer)
 def gru(
     x: Tensor,
     weights: Tensor,
@@ -139,17 +142,11 @@ def gru(
     lengths: Tensor | None = None,
     initial_h: Tensor | None = None,
     *,
-    activation_alpha: list[float] | None = None,
-    activation_beta: list[float] | None = None,
-    activations: list[_Name] | None = None,
-    clip: float | None = None,
-    direction: _Direction = "forward",
-    hidden_size: int | None = None,
-    layout: Literal[0, 1] = 0,
     linear_before_reset: int = 0,
+    **attributes: Any,
 ) -> tuple[Tensor, ...]:
-    names = activations or ["Sigmoid", "Tanh"] * 2
-    functions = _activations(names, activation_alpha, activation_beta)
+    layer = _Layer(**attributes)
+    functions = layer.functions("Sigmoid", "Tanh")
     width = recurrence.shape[-1]
     sizes = [2 * width, width]
     input_bias, own_bias = (None, None) if bias is None else bias.chunk(2, 1)
@@ -157,21 +154,21 @@ def gru(
     shifts = [[None, None]] * 2 if own_bias is None else [each.split(sizes) for each in own_bias]
 
     def cell(side: int, projected: Tensor, state: list[Tensor]) -> list[Tensor]:
-        (hidden,), (gate, squash) = state, functions[2 * side : 2 * side + 2]
+        (hidden,), (gate, squash) = state, functions[side]
         for_gates, for_new = projected.split(sizes, -1)
         gates = for_gates + hidden.linear(matrices[side][0], shifts[side][0])
-        update, reset = gate(_clipped(gates, clip)).chunk(2, -1)
+        update, reset = gate(layer.clipped(gates)).chunk(2, -1)
         if linear_before_reset:
             recalled = reset * hidden.linear(matrices[side][1], shifts[side][1])
         else:
             recalled = (reset * hidden).linear(matrices[side][1], shifts[side][1])
-        return [(1 - update) * squash(_clipped(for_new + recalled, clip)) + update * hidden]
+        return [(1 - update) * squash(layer.clipped(for_new + recalled)) + update * hidden]
 
-    layer = _Layer(x, weights, input_bias, lengths, direction, bool(layout))
-    return layer.run(cell, [initial_h], width)
+    inputs = _Inputs(x, weights, input_bias, lengths)
+    return layer.run(cell, inputs, [initial_h], width)
 
 
-@op("LSTM")
+@op("LSTM", passes_to=_Layer)
 def lstm(
     x: Tensor,
     weights: Tensor,
@@ -182,34 +179,28 @@ def lstm(
     initial_c: Tensor | None = None,
     peepholes: Tensor | None = None,
     *,
-    activation_alpha: list[float] | None = None,
-    activation_beta: list[float] | None = None,
-    activations: list[_Name] | None = None,
-    clip: float | None = None,
-    direction: _Direction = "forward",
-    hidden_size: int | None = None,
     input_forget: int = 0,
-    layout: Literal[0, 1] = 0,
+    **attributes: Any,
 ) -> tuple[Tensor, ...]:
-    names = activations or ["Sigmoid", "Tanh", "Tanh"] * 2
-    functions = _activations(names, activation_alpha, activation_beta)
+    layer = _Layer(**attributes)
+    functions = layer.functions("Sigmoid", "Tanh", "Tanh")
     matrices = recurrence.unbind()
 
     def cell(side: int, projected: Tensor, state: list[Tensor]) -> list[Tensor]:
-        (hidden, memory), (gate, squash, reveal) = state, functions[3 * side : 3 * side + 3]
+        (hidden, memory), (gate, squash, reveal) = state, functions[side]
         *sums, candidate = (projected + hidden.linear(matrices[side])).chunk(4, -1)
 
         def opened(at: int, seen: Tensor) -> Tensor:
-            peeped = (
-                sums[at] if peepholes is None else sums[at] + peepholes[side].chunk(3)[at] * seen
-            )
-            return gate(_clipped(peeped, clip))
+            total = sums[at]
+            if peepholes is not None:
+                total = total + peepholes[side].chunk(3)[at] * seen
+            return gate(layer.clipped(total))
 
         # ONNX orders the gates as input, output, forget.
         admitted = opened(0, memory)
         kept = 1 - admitted if input_forget else opened(2, memory)
-        memory = kept * memory + admitted * squash(_clipped(candidate, clip))
+        memory = kept * memory + admitted * squash(layer.clipped(candidate))
         return [opened(1, memory) * reveal(memory), memory]
 
-    layer = _Layer(x, weights, _summed_halves(bias), lengths, direction, bool(layout))
-    return layer.run(cell, [initial_h, initial_c], recurrence.shape[-1])
+    inputs = _Inputs(x, weights, _summed_halves(bias), lengths)
+    return layer.run(cell, inputs, [initial_h, initial_c], recurrence.shape[-1])

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from zyxc.graph.dtypes import DType
 from zyxc.onnx.ops.axes import along
@@ -149,28 +149,10 @@ def roi_align(
     return _sampled(x.index_select(0, owners), taps).sum((3, 5)).to(x.dtype)
 
 
-@op("RoiAlign", since=10)
-def roi_align_uncentred(
-    x: Tensor,
-    regions: Tensor,
-    owners: Tensor,
-    *,
-    mode: Literal["avg"] = "avg",
-    output_height: int = 1,
-    output_width: int = 1,
-    sampling_ratio: int = 0,
-    spatial_scale: float = 1.0,
-) -> Tensor:
-    return roi_align(
-        x,
-        regions,
-        owners,
-        coordinate_transformation_mode="output_half_pixel",
-        output_height=output_height,
-        output_width=output_width,
-        sampling_ratio=sampling_ratio,
-        spatial_scale=spatial_scale,
-    )
+@op("RoiAlign", since=10, passes_to=roi_align)
+def roi_align_uncentred(x: Tensor, regions: Tensor, owners: Tensor, **attributes: Any) -> Tensor:
+    attributes["coordinate_transformation_mode"] = "output_half_pixel"
+    return roi_align(x, regions, owners, **attributes)
 
 
 def _bin_taps(start: Tensor, extent: Tensor, bins: int, size: int, ratio: int) -> list[_Tap]:
