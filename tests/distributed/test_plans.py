@@ -62,3 +62,12 @@ def test_a_file_with_a_damaged_collective_is_refused(parameters):
     next(s for s in data["steps"] if s.get("routine") == "all_reduce")["parameters"] = parameters
     with pytest.raises(FormatError):
         encoding.decoded(Field.parse(json.dumps(data)))
+
+
+def test_host_calls_see_their_own_shapes_where_an_output_is_a_reshape():
+    x = Tensor([[3.0, 1.0, 2.0], [5.0, 6.0, 4.0]])
+    with Tape(x) as tape:
+        doubled = x * 2
+        step = tape.freeze([doubled.reshape(3, 2), doubled.argsort(1), *reduced([x.sum()])])
+    reshaped, order, total = (each.tolist() for each in step.replay([x]))
+    assert (reshaped, order, total) == ([[6, 2], [4, 10], [12, 8]], [[1, 2, 0], [2, 0, 1]], 21)

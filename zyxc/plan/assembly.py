@@ -69,8 +69,11 @@ class _Assembly:
                 updates[state] = value
                 self._try_in_place(state, value)
         taken = {value for task in tasks for value in task.overwrites.values()}
+        # A host call takes its shapes from its buffers, and an output's may be a view's.
+        on_host = {v for c in chosen if c.kernel is None for v in (*c.inputs, *c.outputs)}
         for buffer, value in enumerate(outputs, len(self._inputs)):
             is_own = value in self._writers and value not in problem.values.steady
+            is_own &= value not in on_host or value.shape == self._places[buffer].form.shape
             if is_own and value not in taken and value not in self._buffers:
                 self._buffers[value] = buffer
             elif value.size:
