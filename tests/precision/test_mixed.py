@@ -102,6 +102,16 @@ def test_f16_gradients_survive_at_any_size(backend):
         np.testing.assert_allclose(got, expected * size, atol=5e-3 * size * np.abs(expected).max())
 
 
+def test_padding_around_a_gradient_is_scaled_with_it():
+    @zyxc.jit(precision="f16", device="reference")
+    def padded_sum(x):
+        with Tape() as tape:
+            (slope,) = tape.gradient(x.square().sum(), x)
+        return slope.pad([0, 1], value=3.0) @ Tensor.ones(3, 1)
+
+    assert padded_sum(Tensor([[1.0, 2.0]])).item() == 9
+
+
 def test_an_overflow_skips_the_step_and_says_so():
     step, (x, y), model, optimizer = training("f16")
     step.replay([x, y])

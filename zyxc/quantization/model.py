@@ -73,8 +73,8 @@ def _twin(value: Any, twins: dict[int, Any]) -> Any:
         twins[id(value)] = as_state(view_of(value._node))
     elif isinstance(value, Module | list | dict):
         twins[id(value)] = twin = copy.copy(value)
-        parts = vars(twin) if isinstance(twin, Module) else twin
-        for key in list(parts) if isinstance(parts, dict) else range(len(parts)):
+        parts: Any = vars(twin) if isinstance(twin, Module) else twin
+        for key in range(len(parts)) if isinstance(value, list) else list(parts):
             parts[key] = _twin(parts[key], twins)
     return twins.get(id(value), value)
 

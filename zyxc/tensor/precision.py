@@ -47,6 +47,8 @@ def in_precision(trace: Trace, dtype: DType) -> Trace:
         operands, factors = [], []
         for traced, operand in zip(original.inputs, node.inputs, strict=True):
             source, views = beneath(operand, _VIEWS)
+            if any(view.op is Op.PAD and view.attr.fill for view in views):
+                source, views = beneath(operand, _VIEWS - {Op.PAD})  # A fill is scaled too.
             narrow, factor = narrowed(source, traced in gradients)
             operands.append(viewed(narrow, views))
             factors += [factor] if factor else []
