@@ -62,6 +62,21 @@ class Intrinsic(enum.Enum):
     DOT_BF16 = enum.auto()  # c plus the products of the elements of the words a and b
     DOT_I16 = enum.auto()
     DOT_U8_I8 = enum.auto()
+    # Only for GPUs with tensor cores. A subgroup runs each together; see `gpu/tensor_cores.py`.
+    LOAD_SQUARES = enum.auto()  # an Access to one row of four squares; a word of each
+    LOAD_SQUARES_TRANSPOSED = enum.auto()
+    MMA_F16 = enum.auto()  # four words of a, two of b and four sums of c; those of a @ b + c
+    MMA_BF16 = enum.auto()
+
+
+OF_TENSOR_CORES = frozenset(
+    {
+        Intrinsic.LOAD_SQUARES,
+        Intrinsic.LOAD_SQUARES_TRANSPOSED,
+        Intrinsic.MMA_F16,
+        Intrinsic.MMA_BF16,
+    }
+)
 
 
 @dataclass(frozen=True)

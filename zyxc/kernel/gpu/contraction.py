@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 from zyxc.kernel.computation import Computation, Output
-from zyxc.kernel.gpu.grid import grid
-from zyxc.kernel.gpu.panels import Matrices, Panel
+from zyxc.kernel.gpu.grid import GpuBuilder, grid
+from zyxc.kernel.gpu.panels import Matrices, Panel, Stage
 from zyxc.kernel.gpu.registers import RegisterTile, Spread
 from zyxc.kernel.gpu.rows import MOST_PARTS, GpuRows, finishing_load
 from zyxc.kernel.gpu.target import GpuTarget, Load, operations
 from zyxc.kernel.gpu.template import GpuTemplate, covering, powers_of_two
-from zyxc.kernel.index import Index, Variable, ceil_div, unravel, volume
+from zyxc.kernel.gpu.tensor_cores import LEAST, CorePanel, CoreTile, narrow_operands
+from zyxc.kernel.index import ZERO, Index, Variable, ceil_div, unravel, volume
 from zyxc.kernel.loops import Value
 from zyxc.kernel.passes import split_folds
 from zyxc.kernel.site import Site
@@ -25,6 +27,9 @@ _LONGEST_SUM = 1 << 14  # steps for one float accumulator, where splitting can k
 _FINISHING_OPERATIONS = 2400  # the most that a default tile's results may unroll to
 # Threads down and across, and the rows and columns of each.
 _TILES = ((16, 16, 8, 8), (16, 16, 4, 4), (32, 8, 4, 4), (8, 8, 4, 4), (16, 16, 2, 2), (8, 8, 1, 1))
+_MOST_HELD_ELEMENTS, _MOST_HELD_LOADS = 32, 16  # of the next panels, in one thread
+_FETCHING_OPERATIONS = 800  # the most that those may unroll to by default
+_TENSOR_GAIN = 4  # over the other multipliers, on the GPUs where it is least
 _WORST_CACHE_MISSES = 0.25  # of the loads that fill panels
 
 
@@ -36,6 +41,8 @@ class GpuContraction(GpuTemplate):
     depth: steps in a panel
     vector: the most elements for a thread to load at once
     split: groups that share a block's depth; a second function adds their parts
+    ahead: 1 to fetch the next panels while these are multiplied, and keep two of each
+    tensor: 1 to stage narrow operands as they are, and multiply them on tensor cores
     """
 
     name = "gpu-contraction"
@@ -45,6 +52,7 @@ class GpuContraction(GpuTemplate):
         self._matrices = matrices
         self._height, self._width = volume(matrices.left.axes), volume(matrices.right.axes)
         self._depth = volume(computation.reduced)
+        self._narrow = narrow_operands(matrices) if target.has_tensor_cores else None
 
     @functools.cached_property
     def space(self) -> dict[str, tuple[int, ...]]:
@@ -53,9 +61,11 @@ class GpuContraction(GpuTemplate):
             "across": powers_of_two(1, 32),
             "rows": powers_of_two(1, 8),
             "columns": powers_of_two(1, 16),
-            "depth": powers_of_two(4, 32),
-            "vector": (1, 4),
+            "depth": powers_of_two(4, 64 if self._narrow else 32),
+            "vector": (1, 4, 8) if self._narrow else (1, 4),
             "split": powers_of_two(1, MOST_PARTS),
+            "ahead": (0, 1),
+            "tensor": (0, 1) if self._narrow else (0,),
         }
 
     @property
@@ -65,35 +75,55 @@ class GpuContraction(GpuTemplate):
         return volume(batch), self._height, self._width, self._depth, *traits
 
     def _settle(self, schedule: Schedule) -> Schedule | None:
+        least = LEAST if schedule["tensor"] else {name: x[0] for name, x in self.space.items()}
+
+        def limit(name: str, most: int) -> None:
+            schedule[name] = max(least[name], min(schedule[name], most))
+
         for side, each, extent in (
             ("down", "rows", self._height),
             ("across", "columns", self._width),
         ):
-            schedule[side] = min(schedule[side], covering(extent))
-            schedule[each] = min(schedule[each], covering(extent) // schedule[side])
-        schedule["depth"] = min(schedule["depth"], max(4, covering(self._depth)))
+            limit(side, covering(extent))
+            limit(each, covering(extent) // schedule[side])
+        limit("depth", covering(self._depth))
         fewest = min(MOST_PARTS, covering(ceil_div(self._depth, _LONGEST_SUM)))
         most = covering(ceil_div(self._depth, schedule["depth"]))
         schedule["split"] = max(fewest, min(schedule["split"], most))
         panels, threads = self._panels(schedule), schedule["down"] * schedule["across"]
-        if all(panel.lanes == 1 for panel in panels):
-            schedule["vector"] = 1
+        widest = max(panel.lanes for panel in panels)
+        schedule["vector"] = next(lanes for lanes in self.space["vector"] if lanes >= widest)
+        nbytes = sum(panel.nbytes for panel in panels)
+        schedule["ahead"] &= (
+            self._blocks(schedule)[-1].extent > 1
+            and 2 * nbytes <= self.target.group_bytes
+            and sum(panel.trips(threads) for panel in panels) <= _MOST_HELD_LOADS
+            and sum(panel.trips(threads) * panel.lanes for panel in panels) <= _MOST_HELD_ELEMENTS
+        )
         sums = schedule["rows"] * schedule["columns"] * max(4, self._matrices.fold.dtype.itemsize)
         is_legal = (
             threads <= self.target.group_threads
             and sums <= _MOST_SUM_BYTES
             and threads * (sums // 2) <= _MOST_REGISTERS
-            and sum(panel.nbytes for panel in panels) <= self.target.group_bytes
+            and nbytes <= self.target.group_bytes
         )
         return schedule if is_legal else None
 
     def _guesses(self) -> Iterable[Schedule]:
-        names = "down", "across", "rows", "columns"
-        for tile, split in itertools.product(_TILES, self.space["split"][::2]):
-            area = tile[2] * tile[3]
-            if area == 1 or area * self._operations[2] <= _FINISHING_OPERATIONS:
-                rest = {"depth": 8 if area > 16 else 16, "vector": 4, "split": split}
-                yield dict(zip(names, tile, strict=True)) | rest
+        space, (left, right, finishing) = self.space, self._operations
+        for tile, split, tensor in itertools.product(_TILES, space["split"][::2], space["tensor"]):
+            down, across, rows, columns = tile
+            if rows * columns > 1 and rows * columns * finishing > _FINISHING_OPERATIONS:
+                continue
+            depth = 32 if tensor else 8 if rows * columns > 16 else 16
+            fetching = depth * (rows * left / across + columns * right / down)
+            yield dict(zip(("down", "across", "rows", "columns"), tile, strict=True)) | {
+                "depth": depth,
+                "vector": 8 if tensor else 4,
+                "split": split,
+                "ahead": int(fetching <= _FETCHING_OPERATIONS),
+                "tensor": tensor,
+            }
 
     def _spreads(self, schedule: Schedule) -> tuple[Spread, Spread]:
         return (
@@ -102,8 +132,11 @@ class GpuContraction(GpuTemplate):
         )
 
     def _panels(self, schedule: Schedule) -> list[Panel]:
-        sides = zip(self._matrices[2:], self._spreads(schedule), strict=True)
-        return [Panel(x, by.extent, schedule["depth"], schedule["vector"]) for x, by in sides]
+        kind, operands = Panel, self._matrices[2:]
+        if schedule["tensor"] and self._narrow:
+            kind, operands = CorePanel, self._narrow
+        sides = zip(operands, self._spreads(schedule), strict=True)
+        return [kind(x, by.extent, schedule["depth"], schedule["vector"]) for x, by in sides]
 
     def _blocks(self, schedule: Schedule) -> tuple[Variable, Variable, Variable, Variable]:
         """What the groups count through, apart from the batch; and last, one group's panels."""
@@ -129,11 +162,14 @@ class GpuContraction(GpuTemplate):
         steps = turns.extent * schedule["depth"]
         staging = (rows.extent * left + columns.extent * right) / threads
         # A group's memory serves a quarter as many words a cycle as there are multipliers.
-        work = steps * (max(area, 2 * (rows.each + columns.each)) + staging) + area * finishing
+        multiplying: float = max(area, 2 * (rows.each + columns.each))
+        if schedule["tensor"]:
+            multiplying /= _TENSOR_GAIN
+        work = steps * (multiplying + staging) + area * finishing
         groups = volume([*self._matrices.batch, *blocks])
         staged = groups * steps * (rows.extent + columns.extent) * 4
         moved = max(self._traffic, _WORST_CACHE_MISSES * staged)
-        yield Load(groups, threads, work, 1 + 2 * turns.extent, moved)
+        yield Load(groups, threads, work, 1 + (2 - schedule["ahead"]) * turns.extent, moved)
         if schedule["split"] > 1:
             yield finishing_load(volume(self.kept), schedule["split"])
 
@@ -148,15 +184,14 @@ class GpuContraction(GpuTemplate):
             builder = thread.builder
             site = Site(builder, 1, unravel(thread.group, blocks))
             top, side = site.axes[row_block] * rows.extent, site.axes[column_block] * columns.extent
-            tile = RegisterTile(thread, self._matrices.fold, rows, columns)
-            left, right = (panel.declared(thread) for panel in panels)
-            with builder.loop("turn", turns.extent) as turn:
-                start = (site.axes[part] * turns.extent + turn) * schedule["depth"]
-                panels[0].fill(left, thread, site, top, start)
-                panels[1].fill(right, thread, site, side, start)
-                builder.barrier()
-                tile.add_product(left, right, schedule["depth"])
-                builder.barrier()
+            kind = CoreTile if schedule["tensor"] else RegisterTile
+            tile = kind(thread, self._matrices.fold, rows, columns)
+            left, right = (
+                Stage(panel, 1 + schedule["ahead"], thread, site, first)
+                for panel, first in zip(panels, (top, side), strict=True)
+            )
+            multiply = _multiply_fetching_ahead if schedule["ahead"] else _multiply
+            multiply(builder, tile, left, right, site.axes[part] * turns.extent, turns.extent)
             for row, column, sums in tile.results():
                 self._write(site, top + row, side + column, sums, outputs)
         if finish:
@@ -175,3 +210,34 @@ class GpuContraction(GpuTemplate):
                 site = site.across(right.axes, column + at, value.lanes)
                 site.known[fold] = value
                 site.write(outputs)
+
+
+_Tile: TypeAlias = RegisterTile | CoreTile
+
+
+def _multiply(
+    builder: GpuBuilder, tile: _Tile, left: Stage, right: Stage, first: Index, turns: int
+) -> None:
+    """Add the products of `turns` pairs of panels, from the pair `first` on."""
+    with builder.loop("turn", turns) as turn:
+        for stage in (left, right):
+            stage.fill(turn, (first + turn) * stage.panel.steps)
+        builder.barrier()
+        tile.add_product(left, right, turn)
+        builder.barrier()
+
+
+def _multiply_fetching_ahead(
+    builder: GpuBuilder, tile: _Tile, left: Stage, right: Stage, first: Index, turns: int
+) -> None:
+    for stage in (left, right):
+        stage.fill(ZERO, first * stage.panel.steps)
+    builder.barrier()
+    with builder.loop("turn", turns) as turn:
+        # The last turn fetches its own panels again, since a branch would wait for the loads.
+        start = (first + (turn + 1).at_most(turns - 1)) * left.panel.steps
+        fetched = {stage: stage.fetch(start) for stage in (left, right)}
+        tile.add_product(left, right, turn)
+        for stage, values in fetched.items():
+            stage.put(turn + 1, values)
+        builder.barrier()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from zyxc.graph.dtypes import DType
 from zyxc.graph.ops import Op
 from zyxc.kernel.builder import Builder
 from zyxc.kernel.index import Index
-from zyxc.kernel.loops import Barrier, Intrinsic, Kind, Value
+from zyxc.kernel.loops import Access, Barrier, Intrinsic, Kind, Value
 from zyxc.kernel.template import Built
 
 
@@ -22,6 +22,14 @@ class GpuBuilder(Builder):
     def exchange(self, value: Value, distance: int) -> Value:
         """`value` in the subgroup's thread whose number differs in the bit `distance`."""
         return self._define(Intrinsic.EXCHANGE, [value], Value(value.dtype, value.lanes), distance)
+
+    def load_squares(self, row: Access, transposed: bool) -> Value:
+        op = Intrinsic.LOAD_SQUARES_TRANSPOSED if transposed else Intrinsic.LOAD_SQUARES
+        return self._define(op, (), Value(DType.I32, 4), row)
+
+    def multiply_squares(self, dtype: DType, words: Sequence[Value], sums: Value) -> Value:
+        op = Intrinsic.MMA_F16 if dtype is DType.F16 else Intrinsic.MMA_BF16
+        return self._define(op, [*words, sums], Value(sums.dtype, sums.lanes))
 
     def bind(self, value: Value, extent: int) -> Index:
         """As on a CPU, but 64-bit integers are slow here, or missing."""

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from zyxc.kernel.computation import Fold
 from zyxc.kernel.gpu.grid import Thread
+from zyxc.kernel.gpu.panels import Stage
 from zyxc.kernel.index import Index
-from zyxc.kernel.loops import Access, Buffer, Kind, Value
+from zyxc.kernel.loops import Kind, Value
 from zyxc.kernel.passes import accumulated
 
 _WIDEST = 4
@@ -49,15 +50,14 @@ class RegisterTile:
             [self._builder.mutable(zero) for _ in self._column_starts] for _ in range(rows.each)
         ]
 
-    def add_product(self, left: Buffer, right: Buffer, steps: int) -> None:
-        """Of two panels."""
+    def add_product(self, left: Stage, right: Stage, turn: Index) -> None:
+        """Of the two panels of `turn`."""
         builder = self._builder
 
-        def vectors(panel: Buffer, step: Index, starts: list[Index], lanes: int) -> list[Value]:
-            row = step * (panel.size // steps)
-            return [builder.load(Access(panel, row + start, lanes), lanes) for start in starts]
+        def vectors(stage: Stage, step: Index, starts: list[Index], lanes: int) -> list[Value]:
+            return [builder.load(stage.access(turn, at, step, lanes), lanes) for at in starts]
 
-        with builder.loop("step", steps, Kind.UNROLLED) as step:
+        with builder.loop("step", left.panel.steps, Kind.UNROLLED) as step:
             lefts = vectors(left, step, self._row_starts, self._rows.lanes)
             rights = vectors(right, step, self._column_starts, self._columns.lanes)
             scalars = (builder.lane(x, lane) for x in lefts for lane in range(x.lanes))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from zyxc.kernel.loops import (
+    OF_TENSOR_CORES,
     Access,
     Assign,
     Bind,
@@ -22,7 +23,8 @@ def in_scalars(body: Sequence[Statement], moves_whole: Callable[[Access], bool])
     """`body` with a scalar for each lane.
 
     Vectors remain for the accesses that are aligned to their width and that the device
-    `moves_whole`: a load and then its lanes, or a pack and then its store.
+    `moves_whole`: a load and then its lanes, or a pack and then its store. A tensor core's
+    instruction takes scalars, and gives a vector whose lanes follow.
     """
     return _Splitter(moves_whole).body(body)
 
@@ -72,6 +74,9 @@ class _Splitter:
     def _defined(self, definition: Define) -> list[Value]:
         value, op, operands, attr = definition
         sources = [self._lanes[operand] for operand in operands]
+        if op in OF_TENSOR_CORES:
+            scalars = tuple(scalar for source in sources for scalar in source)
+            return self._lanes_of(Define(replace(value), op, scalars, attr))
         if isinstance(attr, Access):
             return self._filled(value, self._loaded(attr))
         if op in (Intrinsic.SPLAT, Intrinsic.PACK, Intrinsic.LANE, Intrinsic.SHUFFLE):
@@ -90,10 +95,13 @@ class _Splitter:
             return [
                 self._new(Define(Value(dtype), Intrinsic.LOAD, (), a)) for a in _elements(access)
             ]
-        whole = self._new(Define(Value(dtype, access.width), Intrinsic.LOAD, (), access))
+        return self._lanes_of(Define(Value(dtype, access.width), Intrinsic.LOAD, (), access))
+
+    def _lanes_of(self, definition: Define) -> list[Value]:
+        whole = self._new(definition)
         return [
-            self._new(Define(Value(dtype), Intrinsic.LANE, (whole,), lane))
-            for lane in range(access.width)
+            self._new(Define(Value(whole.dtype), Intrinsic.LANE, (whole,), lane))
+            for lane in range(whole.lanes)
         ]
 
     def _filled(self, value: Value, scalars: list[Value]) -> list[Value]:

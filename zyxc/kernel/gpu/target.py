@@ -37,6 +37,7 @@ class GpuTarget:
     offset_bytes: int  # an argument starts a multiple of this into its allocation
     subgroup: int = 1  # neighbouring threads that can exchange values directly
     has_f64: bool = True
+    has_tensor_cores: bool = False  # for F16 and BF16, in subgroups of 32
 
     def seconds(self, load: Load) -> float:
         units = min(self.units, load.groups)
