@@ -6,6 +6,7 @@ import collections
 import gc
 import os
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -29,10 +30,9 @@ class Block:
     """
 
     def __init__(self, handle: Handle, size: int, returned: collections.deque[_Spare]) -> None:
-        self.handle, self._size, self._returned = handle, size, returned
-
-    def __del__(self) -> None:
-        self._returned.append((self._size, self.handle))
+        self.handle = handle
+        # Held only by this, a handle in a garbage cycle would free its memory on the way back.
+        weakref.finalize(self, returned.append, (size, handle)).atexit = False
 
 
 _Spare = tuple[int, Handle]
