@@ -16,6 +16,10 @@ class CompileError(BackendError):
     """The code is at fault, and not the machine: it would fail again."""
 
 
+class DeviceLost(BackendError):
+    """A GPU has failed, perhaps by a kernel's fault, and this process cannot use it again."""
+
+
 class Runner(Protocol):
     """A loaded program with memory of its own, for one thread at a time."""
 

@@ -15,7 +15,7 @@ from zyxc.backends.cache import Cache
 from zyxc.backends.executable import Code
 from zyxc.backends.gpu.driver import Adapter, Launch, OutOfMemory, Region
 from zyxc.backends.opencl.dialect import OpenCLPrinter
-from zyxc.backends.protocol import CompileError
+from zyxc.backends.protocol import CompileError, DeviceLost
 from zyxc.errors import BackendError
 from zyxc.graph.dtypes import Array
 from zyxc.kernel.gpu.target import GpuTarget
@@ -72,7 +72,7 @@ def _reported() -> Iterator[None]:
     except cl.Error as error:
         if error.code in _OUT_OF_MEMORY:
             raise OutOfMemory(f"OpenCL could not allocate: {error}") from None
-        raise BackendError(
+        raise DeviceLost(
             f"the OpenCL device failed or was lost: {error}; start the program again, or set "
             "ZYXC_BACKEND=c"
         ) from None

@@ -13,6 +13,8 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
+from zyxc.backends.protocol import DeviceLost
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -25,9 +27,9 @@ class Unavailable(Exception):
 
 
 class Died(Exception):
-    def __init__(self, status: int) -> None:
-        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        super().__init__(cause)
+    def __init__(self, status: int, cause: str = "") -> None:
+        usual = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        super().__init__(cause or usual)
         self.timed_out = status == -signal.SIGALRM
         self.was_killed = -status in (signal.SIGKILL, signal.SIGTERM)  # from outside
 
@@ -81,6 +83,9 @@ class Worker:
             self._is_ready = True
         result, error = self._exchange((function, arguments))
         self.calls += 1
+        if isinstance(error, DeviceLost):  # On a GPU, this is how a kernel crashes.
+            self.stop()
+            raise Died(1, str(error).partition(";")[0])  # The rest is advice for its process.
         if error:
             raise error
         return cast(T, result)

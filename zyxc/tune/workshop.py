@@ -13,7 +13,7 @@ from zyxc.autotune_db.records import Verdict
 from zyxc.backends.cache import share_writable_root
 from zyxc.backends.devices import backend_for
 from zyxc.backends.executable import Executable, Form
-from zyxc.backends.protocol import Backend, DeviceRunner
+from zyxc.backends.protocol import Backend, CompileError, DeviceRunner
 from zyxc.errors import BackendError
 from zyxc.graph.dtypes import Array
 from zyxc.graph.memory import allocate, copied
@@ -111,6 +111,8 @@ def trial(
         bench.check_memory()
     except Rejected as rejected:
         return Outcome(rejected.verdict, rejected.detail)
+    except CompileError as error:  # A GPU sees that the arguments do not fit only at the launch.
+        return Outcome(Verdict.UNCOMPILED, str(error))
     return outcome
 
 
