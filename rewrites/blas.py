@@ -16,22 +16,23 @@ import zyxc
 
 # Below this many multiply-adds, a call spends too much of its time packing its operands.
 _SMALLEST = 2**23
-# The reference, its example's shapes, and whether each operand lies transposed.
-_PRODUCTS: dict[str, Any] = {
-    "blas-matmul": (lambda a, b: a @ b, [(2, 3), (3, 5)], (False, False)),
-    "blas-matmul/left-transposed": (lambda a, b: a.T @ b, [(3, 2), (3, 5)], (True, False)),
-    "blas-matmul/right-transposed": (lambda a, b: a @ b.T, [(2, 3), (5, 3)], (False, True)),
-    "blas-matmul/linear": (lambda a, b: a.linear(b), [(7, 2, 3), (5, 3)], (False, True)),
+# For each variant's suffix: the reference, its example's shapes, and which operands lie transposed.
+PRODUCTS: dict[str, Any] = {
+    "": (lambda a, b: a @ b, [(2, 3), (3, 5)], (False, False)),
+    "/left-transposed": (lambda a, b: a.T @ b, [(3, 2), (3, 5)], (True, False)),
+    "/right-transposed": (lambda a, b: a @ b.T, [(2, 3), (5, 3)], (False, True)),
+    "/linear": (lambda a, b: a.linear(b), [(7, 2, 3), (5, 3)], (False, True)),
 }
 
 
 def register() -> None:
     if (library := _library()) is None:
         return
-    for name, (reference, shapes, transposed) in _PRODUCTS.items():
+    for variant, (reference, shapes, transposed) in PRODUCTS.items():
         example = [np.empty(shape, np.float32) for shape in shapes]
         kernel = functools.partial(_source, library, *transposed)
-        zyxc.register_pattern(name, reference, example, kernel, "c", when=_is_worth_a_call)
+        name = f"blas-matmul{variant}"
+        zyxc.register_pattern(name, reference, example, kernel, "c", when=is_worth_a_call)
 
 
 def _library() -> Path | None:
@@ -42,19 +43,25 @@ def _library() -> Path | None:
     return next((file for file in files if file.suffix in (".so", ".dylib")), None)
 
 
-def _is_worth_a_call(match: Any) -> bool:
+def is_worth_a_call(match: Any) -> bool:
     sizes = [math.prod(each.shape) for each in (*match.inputs, *match.outputs)]
     return math.prod(sizes) >= _SMALLEST**2 and max(sizes) < 2**31
 
 
-def _source(library: Path, left: bool, right: bool, match: Any) -> zyxc.Source:
+def sizes_of(match: Any, is_right_transposed: bool) -> tuple[int, int, int]:
+    """The rows, the columns and the depth."""
     *rows, columns = match.outputs[0].shape
+    return math.prod(rows), columns, match.inputs[1].shape[is_right_transposed]
+
+
+def _source(library: Path, left: bool, right: bool, match: Any) -> zyxc.Source:
+    rows, columns, depth = sizes_of(match, right)
     # In octal, no character of the path means anything to C.
     path = "".join(f"\\{byte:03o}" for byte in os.fsencode(library))
     settings = {
-        "ROWS": math.prod(rows),
+        "ROWS": rows,
         "COLUMNS": columns,
-        "DEPTH": match.inputs[1].shape[right],
+        "DEPTH": depth,
         "LEFT_TRANSPOSED": int(left),
         "RIGHT_TRANSPOSED": int(right),
         "LIBRARY": f'"{path}" /* {library.stat().st_size} bytes: another build is timed anew */',

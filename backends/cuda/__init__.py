@@ -1,0 +1,1 @@
+"""The CUDA backend, through pycuda and cuda-bindings."""

@@ -1,0 +1,210 @@
+"""What is CUDA's alone: finding it, graphs, contexts, users' kernels and cuBLAS."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import zyxc
+from tests import processes
+from tests.gpu.test_custom import ARRAYS, SOURCES, assert_right, gated, registered
+from tests.gpu.test_runtime import training_step
+from tests.patterns.harness import assert_agree, freeze, freeze_with, normal, patterns_in
+from zyxc import BackendError, Tensor, settings
+from zyxc.backends.cache import Cache
+from zyxc.backends.devices import backend_for
+from zyxc.backends.executable import Code
+from zyxc.backends.gpu import platforms
+from zyxc.plan import registry
+from zyxc.rewrites import cublas
+
+SOURCE = SOURCES["cuda"].replace("SIZE", "100")
+
+
+def frozen_gate():
+    return freeze(lambda _, a, b: [gated(a, b)], ARRAYS)
+
+
+def test_a_replay_is_one_graph_launch(emulated):
+    step, _, batch = training_step("cuda")
+    losses = [step.replay(batch)[0]]
+    emulated.driver.calls.clear()
+    losses += [step.replay(batch)[0] for _ in range(5)]
+    calls = emulated.driver.calls
+    assert (calls["cuGraphLaunch"], calls["cuLaunchKernel"], calls["cuGraphInstantiate"]) == (
+        5,
+        0,
+        0,
+    )
+    assert calls["cuGraphExecKernelNodeSetParams"] == 5  # for the kernel that writes the new loss
+    on_host, _, batch = training_step("c")
+    expected = [on_host.replay(batch)[0].item() for _ in losses]
+    assert [each.item() for each in losses] == pytest.approx(expected, rel=1e-5)
+
+
+def test_replays_that_are_still_queued_keep_their_own_arguments(cuda):
+    step, inputs = frozen_gate(), [Tensor(ARRAYS[0] + n, device="cuda") for n in range(4)]
+    other = Tensor(ARRAYS[1], device="cuda")
+    for given, (found,) in zip(inputs, [step.replay([x, other]) for x in inputs], strict=True):
+        np.testing.assert_allclose(found.numpy(), gated(given.numpy(), ARRAYS[1]), atol=1e-5)
+
+
+def test_any_thread_may_use_it_and_drop_what_another_made(cuda):
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        steps = [first.submit(frozen_gate).result()]
+        second.submit(lambda: assert_right(steps.pop())).result()
+    assert_right(frozen_gate())
+
+
+def test_graphs_and_memory_are_released(emulated):
+    def held():
+        gc.collect()
+        device._free_idle()
+        with device.driver() as driver, driver._context.current():
+            return len(emulated.driver.objects), len(emulated.driver.memory.sizes)
+
+    device = platforms.opened("cuda")
+    assert_right(frozen_gate())
+    before = held()
+    assert_right(frozen_gate())
+    assert held() == before
+
+
+def test_memory_from_a_garbage_cycle_stays_allocated(emulated):
+    cycle = [Tensor(np.ones(12_345), device="cuda")]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert Tensor(np.full(12_345, 2.0), device="cuda").numpy().sum() == 24_690
+
+
+def test_out_of_memory_leaves_it_usable(cuda):
+    with pytest.raises(BackendError, match="out of memory"):
+        platforms.opened("cuda").block(1 << 42)
+    assert_right(frozen_gate())
+
+
+def test_a_lost_device_raises(emulated, monkeypatch):
+    step = frozen_gate()
+    monkeypatch.setattr(emulated.driver, "is_lost", True)
+    with pytest.raises(BackendError, match=r"was lost.*ILLEGAL_ADDRESS.*start the program again"):
+        step.replay(ARRAYS)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"has_device": False}, "reports no GPU.*nvidia-smi"),
+        ({"version": 12040}, "runs CUDA 12.*update the driver"),
+        ({"attributes": {75: 6, 76: 1}}, "compute capability 7.5"),
+    ],
+)
+def test_a_gpu_that_cannot_be_used_is_explained(emulated, change, message, monkeypatch):
+    for name, value in change.items():
+        monkeypatch.setattr(emulated.driver, name, value)
+    with pytest.raises(BackendError, match=message):
+        Tensor([1.0], device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        ("raise ModuleNotFoundError('no pycuda')", 'pip install ".[cuda]"'),
+        ("raise ImportError('libcuda.so.1: cannot open')", "cannot load NVIDIA's driver"),
+    ],
+)
+def test_a_missing_part_is_named(nvrtc, module, message, tmp_path):
+    (tmp_path / "pycuda.py").write_text(module)
+    script = f"""
+        import json, sys, zyxc
+        sys.path.insert(0, {str(tmp_path)!r})
+        try:
+            zyxc.Tensor([1.0], device="cuda")
+        except zyxc.BackendError as error:
+            print(json.dumps(str(error)))
+    """
+    assert message in processes.run(script)
+
+
+def test_binaries_are_cached_by_architecture(nvrtc, tmp_path, monkeypatch):
+    cache, code = Cache(tmp_path, "binaries"), Code(SOURCE, 32, symbol="zyxc_kernel")
+    first = [nvrtc.Compiler(each).images([code], cache)[0] for each in (80, 90, 999)]
+    assert first[0] != first[1] and first[0].contents.startswith(b"\x7fELF")
+    assert b".entry zyxc_kernel" in first[2].contents  # PTX, for a GPU that NVRTC does not know
+    monkeypatch.setattr(nvrtc.Compiler, "compiled", None)
+    assert [nvrtc.Compiler(each).images([code], cache)[0] for each in (80, 90, 999)] == first
+
+
+def test_a_users_source_may_use_half_precision_headers(nvrtc):
+    source = "#include <cuda_fp16.h>\n__global__ void zyxc_kernel(half *x) { *x = hexp(*x); }"
+    image, _ = nvrtc.Compiler(80).compiled(Code(source, 1, symbol="zyxc_kernel"))
+    assert image.symbol == "_Z11zyxc_kernelP6__half"
+
+
+def test_users_kernels_of_every_kind(cuda, nvrtc):
+    architecture = backend_for("cuda", settings.current()).description.split("sm_")[1]
+    code, launch = Code(SOURCE, 32, symbol="zyxc_kernel"), {"groups": (2, 2), "threads": 32}
+    cubin, _ = nvrtc.Compiler(int(architecture.partition(")")[0])).compiled(code)
+    ptx, _ = nvrtc.Compiler(79).compiled(code)
+    for kernel in (
+        zyxc.Source(SOURCE.replace('extern "C"', ""), **launch),
+        zyxc.Binary(cubin.contents, **launch),
+        zyxc.Binary(ptx.contents.rstrip(b"\0"), **launch),
+    ):
+        with zyxc.register_pattern("gated", gated, ARRAYS, lambda _, k=kernel: k, force=True):
+            step = frozen_gate()
+        assert patterns_in(step) == ["gated"]
+        assert_right(step)
+
+
+def test_a_users_faulty_kernel_is_reported_and_harms_nothing(cuda):
+    for right, wrong, reason in (
+        ("y[i] =", "y[i + (1L << 44)] =", "ILLEGAL_ADDRESS|illegal memory"),
+        ("float *y)", "float *y, float *more)", "3 pointers"),
+        ("float *y)", "float *y, int count)", "3 pointers"),
+        ("zyxc_kernel", "misnamed", "zyxc_kernel.*undefined"),
+    ):
+        faulty = registered("cuda", text=SOURCE.replace(right, wrong))
+        with faulty, pytest.warns(zyxc.ZyxcWarning, match=f"(?s){reason}"):
+            step = frozen_gate()
+        assert patterns_in(step) == []
+        assert_right(step)
+
+
+@pytest.fixture
+def with_cublas(cuda, request, monkeypatch):
+    if cuda:
+        yield None
+        return
+    library = request.getfixturevalue("emulated").cublas
+    before = registry.in_force()
+    others = [each for each in before if each.name.startswith("cublas")]
+    for entry in others:
+        registry.remove(entry)
+    monkeypatch.setattr(cublas, "_library", lambda: library.path)
+    monkeypatch.setattr(cublas, "is_worth_a_call", lambda match: True)
+    cublas.register()
+    yield library
+    for entry in registry.in_force():
+        if entry.name.startswith("cublas"):
+            registry.remove(entry)
+    for entry in others:
+        registry.add(entry)
+
+
+def test_cublas(with_cublas, monkeypatch):
+    m, k, n = (13, 7, 5) if with_cublas else (301, 203, 157)
+    for variant, function, shapes in (
+        ("", lambda _, a, b: [(a @ b).relu()], [(m, k), (k, n)]),
+        ("/left-transposed", lambda _, a, b: [a.T @ b], [(k, m), (k, n)]),
+        ("/right-transposed", lambda _, a, b: [a.linear(b)], [(m, k), (n, k)]),
+        ("/linear", lambda _, a, b: [a @ b.T], [(3, m, k), (n, k)]),
+    ):
+        arrays = normal(*shapes)
+        step, reference = freeze_with([f"cublas-matmul{variant}"], function, arrays)
+        earlier = step.replay(arrays)  # It is held, so the next result has another address.
+        if with_cublas and variant == "/linear":  # The graph cannot be updated to this.
+            monkeypatch.setattr(with_cublas, "steps", 2)
+        assert_agree(step, reference, [-arrays[0], arrays[1]], tolerance=1e-4)  # TF32 would miss.
+        np.testing.assert_allclose(earlier[0], reference.replay(arrays)[0], atol=1e-4)

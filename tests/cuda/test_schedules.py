@@ -1,0 +1,104 @@
+"""Any legal schedule gives the interpreter's answer, on tensor cores too."""
+
+import itertools
+import random
+
+import pytest
+
+from tests import devices
+from tests.gpu.schedules import faults
+from tests.kernel import pieces
+from tests.precision import test_kernels as narrow
+from zyxc import DType, settings
+from zyxc.backends.cuda.dialect import target_of
+from zyxc.backends.devices import backend_for
+from zyxc.backends.executable import Executable
+from zyxc.kernel.generator import Generator
+from zyxc.kernel.index import fixed
+from zyxc.kernel.listing import verify
+from zyxc.kernel.loops import Access, Define, Space, Store, walk
+from zyxc.tune.bench import Bench, forms_of
+
+TRANSPOSES = ("mk,kn->mn", "mk,nk->mn", "km,kn->mn", "km,nk->mn")
+
+
+def product(equation, **sizes):
+    shapes = (tuple(map(sizes.get, labels)) for labels in equation[:-4].split(","))
+    return equation, *shapes, narrow.as_it_is
+
+
+PRODUCTS = [product(each, m=40, n=72, k=136) for each in TRANSPOSES]
+PRODUCTS += [each for each in narrow.PRODUCTS if each[0] != "mk,k->m"]
+
+
+def seeds(request):
+    return range(4 if request.config.getoption("--unsampled") else 1)
+
+
+def test_random_schedules(emulated, request):
+    backend = backend_for("cuda", settings.current())
+    for seed in seeds(request):
+        names = (x for x in pieces.CASES if devices.is_sampled(request.config, "opencl", x, 3))
+        assert faults(backend, names, f"cuda {seed}") == []
+
+
+@pytest.mark.parametrize("at", range(len(PRODUCTS)))
+def test_random_schedules_on_tensor_cores(cuda, at, request):
+    backend = backend_for("cuda", settings.current())
+    if not backend.target.has_tensor_cores:
+        pytest.skip("this GPU is older than sm_80")
+    for seed in seeds(request):
+        chance, dtype = random.Random(f"{at} {seed}"), (DType.BF16, DType.F16)[(at + seed) % 2]
+        piece = narrow.piece_of(PRODUCTS[at], (dtype, dtype), chance)
+        generator = Generator(piece, backend.target)
+        drawn = (pieces.random_schedule(generator.template, chance) for _ in itertools.count())
+        schedule = next(each for each in drawn if each["tensor"] and each["ahead"] >= (at < 4))
+        assert generator.template.settled(schedule) == schedule
+        verify(kernel := generator.kernel(schedule))
+        executable = Executable.of_routine(backend.render(kernel), *forms_of(piece))
+        assert f"mma_{dtype.name.lower()}" in executable.codes[0].source
+        Bench(piece, is_strict=True).check(backend.load(executable), limit=0)
+
+
+def default_of(equation, dtype, architecture, size=2048):
+    shapes = product(equation, m=size, n=size, k=size)
+    piece = narrow.piece_of(shapes, (dtype, dtype), random.Random(2))
+    generator = Generator(piece, target_of(architecture, 108))
+    return generator, generator.template.default
+
+
+@pytest.mark.parametrize(
+    ("dtype", "architecture", "tensor"),
+    [(DType.BF16, 80, 1), (DType.F16, 90, 1), (DType.F16, 75, 0), (DType.I8, 80, 0)],
+)
+def test_the_default_takes_tensor_cores_where_it_can(dtype, architecture, tensor):
+    _, schedule = default_of("mk,kn->mn", dtype, architecture)
+    assert (schedule["tensor"], schedule["ahead"]) == (tensor, 1)
+
+
+def worst_conflict(access):
+    """The most words that one bank has to serve at once, to the threads of the first warp."""
+    itemsize, worst = access.buffer.dtype.itemsize, 1
+    words = max(1, access.width * itemsize // 4)
+    for first in range(0, 32, 32 // words):  # Wide accesses go by half or quarter warps.
+        touched = set()
+        for thread in range(first, first + 32 // words):
+            values = {x: fixed(thread * (x.name == "thread")) for x in access.index.variables}
+            start = access.index.substitute(values).offset * itemsize // 4
+            touched.update(range(start, start + words))
+        worst = max(worst, *(sum(x % 32 == bank for x in touched) for bank in range(32)))
+    return worst
+
+
+@pytest.mark.parametrize("equation", TRANSPOSES)
+@pytest.mark.parametrize("architecture", [75, 80])
+@pytest.mark.parametrize("size", [1021, 2048])
+def test_panels_have_no_bank_conflicts(equation, architecture, size):
+    generator, default = default_of(equation, DType.F16, architecture, size)
+    for depth in (8, 16, 32):
+        kernel = generator.kernel(generator.template.settled(default | {"depth": depth}))
+        statements = list(walk(kernel.functions[0].body))
+        accesses = [each.access for each in statements if isinstance(each, Store)]
+        accesses += [each.attr for each in statements if isinstance(each, Define)]
+        shared = [x for x in accesses if isinstance(x, Access) and x.buffer.space is Space.GROUP]
+        assert set(map(worst_conflict, shared)) == {1}, (default, depth)
