@@ -20,7 +20,7 @@ _ALIKE = (
     aten.randn_like.default,
     aten.uniform.default,
 )
-# Activation checkpointing wraps a draw in these, to repeat it. The op is the argument at each.
+# Activation checkpointing wraps a draw in these, to repeat it. Each has the op at this position.
 _WRAPPERS = {"run_and_save_rng_state": 0, "run_with_rng_state": 1}
 
 
@@ -38,16 +38,18 @@ def needs_no_data(node: fx.Node) -> bool:
 def draw_ahead(graph: fx.Graph) -> None:
     """Give each draw a blank in place of its model, so that it need not cut a plan in two."""
     for node in list(graph.nodes):
-        at = _WRAPPERS.get(getattr(node.target, "__name__", ""), -1) + 1
-        if node.op != "call_function" or (node.args[at - 1] if at else node.target) not in _ALIKE:
-            continue
-        model = node.args[at]
-        example = example_of(model)
-        sizes = [
-            size if isinstance(size, int) else insert(node, size, aten.sym_size.int, model, axis)
-            for axis, size in enumerate(example.shape)
-        ]
-        order, form = nodes.order_of(example), {"dtype": example.dtype, "device": example.device}
-        node.update_arg(
-            at, insert(node, example, aten.empty_permuted.default, sizes, order, **form)
-        )
+        op, model_at = node.target, 0
+        if (op_at := _WRAPPERS.get(getattr(op, "__name__", ""))) is not None:
+            op, model_at = node.args[op_at], op_at + 1
+        if op in _ALIKE:
+            node.update_arg(model_at, _blank_like(node.args[model_at], before=node))
+
+
+def _blank_like(model: fx.Node, before: fx.Node) -> fx.Node:
+    example = example_of(model)
+    sizes = [
+        size if isinstance(size, int) else insert(before, size, aten.sym_size.int, model, axis)
+        for axis, size in enumerate(example.shape)
+    ]
+    order, form = nodes.order_of(example), {"dtype": example.dtype, "device": example.device}
+    return insert(before, example, aten.empty_permuted.default, sizes, order, **form)

@@ -41,15 +41,15 @@ def pass_counters_as_tensors(graph: fx.Graph) -> None:
     sizes = free_symbols([each for each in examples if isinstance(each, torch.Tensor)])
     for node in filter(is_planned, calls(graph, *_ARITHMETIC)):
         x, number = (example_of(each) if isinstance(each, fx.Node) else each for each in node.args)
-        if (
-            not (isinstance(x, torch.Tensor) and _is_symbol(number))
-            or free_symbols(number) <= sizes
-        ):
-            continue
-        # Among tensors without axes, a narrow integer would be promoted to the number's width.
-        if x.ndim or x.is_floating_point() or x.dtype is torch.int64:
+        is_counter = _is_symbol(number) and not free_symbols(number) <= sizes
+        if is_counter and isinstance(x, torch.Tensor) and _promotes_alike(x):
             form = {"dtype": torch.int64, "device": x.device}
             node.update_arg(1, insert(node, None, aten.scalar_tensor.default, node.args[1], **form))
+
+
+def _promotes_alike(x: torch.Tensor) -> bool:
+    """Whether a Python integer and a 64-bit one without axes give the same dtype with `x`."""
+    return bool(x.ndim or x.is_floating_point() or x.dtype is torch.int64)
 
 
 def _is_symbol(value: Any) -> bool:

@@ -32,41 +32,28 @@ def _convolution_backward(
     return [each if is_wanted else None for each, is_wanted in zip(found, wanted, strict=True)]
 
 
-def _enter_pooling(name: str, pool: Callable[..., Tensor]) -> None:
-    def pooled(x: Tensor, *options: Any) -> Tensor:
-        return pool(x, *map(_per_axis, options))
+def _enter_pooling(name: str, pool: Callable[..., Any], rank: int) -> None:
+    has_indices = "max" in name
 
-    def gradient_of(gradient: Tensor, x: Tensor, *options: Any) -> Tensor:
-        # An adaptive pool's backward has no options, since the gradient shows the size.
-        options = options or (gradient.shape[-_rank(name) :],)
-        return pulled_back(gradient, lambda x: pooled(x, *options), x)[0]
-
-    lowers(getattr(aten, name))(pooled)
-    lowers(getattr(aten, f"{name}_backward"))(gradient_of)
-
-
-def _enter_max_pooling(name: str, pool: Callable[..., Any]) -> None:
     def pooled(x: Tensor, *options: Any) -> Any:
-        return pool(x, *map(_per_axis, options), return_indices=True)
+        wanted = {"return_indices": True} if has_indices else {}
+        return pool(x, *map(_per_axis, options), **wanted)
 
     def gradient_of(gradient: Tensor, x: Tensor, *rest: Any) -> Tensor:
-        *options, _indices = rest
-        options = options or [gradient.shape[-_rank(name) :]]
-        return pulled_back(gradient, lambda x: pooled(x, *options)[0], x)[0]
+        options = list(map(_per_axis, rest[:-1] if has_indices else rest))
+        # An adaptive pool's backward has no options, since the gradient shows the size.
+        options = options or [gradient.shape[-rank:]]
+        return pulled_back(gradient, lambda x: pool(x, *options), x)[0]
 
     lowers(getattr(aten, name))(pooled)
     lowers(getattr(aten, f"{name}_backward"))(gradient_of)
 
 
-def _rank(name: str) -> int:
-    return 2 if "2d" in name else 3
-
-
-_enter_pooling("avg_pool2d", Tensor.avg_pool2d)
-_enter_pooling("avg_pool3d", Tensor.avg_pool3d)
-_enter_pooling("_adaptive_avg_pool2d", Tensor.adaptive_avg_pool2d)
-_enter_pooling("_adaptive_avg_pool3d", Tensor.adaptive_avg_pool3d)
-_enter_max_pooling("max_pool2d_with_indices", Tensor.max_pool2d)
-_enter_max_pooling("max_pool3d_with_indices", Tensor.max_pool3d)
-_enter_max_pooling("adaptive_max_pool2d", Tensor.adaptive_max_pool2d)
-_enter_max_pooling("adaptive_max_pool3d", Tensor.adaptive_max_pool3d)
+_enter_pooling("avg_pool2d", Tensor.avg_pool2d, 2)
+_enter_pooling("avg_pool3d", Tensor.avg_pool3d, 3)
+_enter_pooling("_adaptive_avg_pool2d", Tensor.adaptive_avg_pool2d, 2)
+_enter_pooling("_adaptive_avg_pool3d", Tensor.adaptive_avg_pool3d, 3)
+_enter_pooling("max_pool2d_with_indices", Tensor.max_pool2d, 2)
+_enter_pooling("max_pool3d_with_indices", Tensor.max_pool3d, 3)
+_enter_pooling("adaptive_max_pool2d", Tensor.adaptive_max_pool2d, 2)
+_enter_pooling("adaptive_max_pool3d", Tensor.adaptive_max_pool3d, 3)
