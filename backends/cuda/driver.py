@@ -7,6 +7,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from cuda.bindings import driver as cu
+
 from zyxc.backends.cache import Cache
 from zyxc.backends.cuda.compiler import Compiler, architectures, nvrtc_version
 from zyxc.backends.cuda.context import Context, Owned, pycuda, reported
@@ -23,12 +25,16 @@ def _devices() -> list[Any]:
     """In CUDA's own order, which has the fastest first, less those too old for NVRTC."""
     cuda = pycuda()
     try:
-        cuda.init()
-    except cuda.Error as error:
+        # Not by pycuda: the toolkit's stub has no text for errors, so it would read a wild pointer.
+        (status,) = cu.cuInit(0)
+        problem = status.name if status else None
+    except RuntimeError as error:  # The stub gives the bindings no functions.
+        problem = str(error)
+    if problem:
         raise BackendError(
-            f"NVIDIA's driver reports no GPU ({error}); see what `nvidia-smi` says, and whether "
+            f"NVIDIA's driver reports no GPU ({problem}); see what `nvidia-smi` says, and whether "
             "CUDA_VISIBLE_DEVICES hides it"
-        ) from None
+        )
     (needed, _), (version, _) = nvrtc_version(), _driver_version()
     if version < needed:
         raise BackendError(

@@ -8,6 +8,8 @@ import pytest
 
 import zyxc
 from tests import processes
+from tests.availability import unavailable
+from tests.cuda.emulator import native
 from tests.gpu.test_custom import ARRAYS, SOURCES, assert_right, gated, registered
 from tests.gpu.test_runtime import training_step
 from tests.patterns.harness import assert_agree, freeze, freeze_with, normal, patterns_in
@@ -97,7 +99,7 @@ def test_a_lost_device_raises(emulated, monkeypatch):
     [
         ({"has_device": False}, "reports no GPU.*nvidia-smi"),
         ({"version": 12040}, "runs CUDA 12.*update the driver"),
-        ({"attributes": {75: 6, 76: 1}}, "compute capability 7.5"),
+        ({"capability": (6, 1)}, "compute capability 7.5"),
     ],
 )
 def test_a_gpu_that_cannot_be_used_is_explained(emulated, change, message, monkeypatch):
@@ -125,6 +127,18 @@ def test_a_missing_part_is_named(nvrtc, module, message, tmp_path):
             print(json.dumps(str(error)))
     """
     assert message in processes.run(script)
+
+
+def test_the_toolkits_stub_is_no_gpu(emulated, tmp_path):
+    stub = native.library('extern "C" int cuGetProcAddress_v2() { return 34; }')
+    (tmp_path / "libcuda.so.1").symlink_to(stub)
+    script = """
+        import json, sys, types
+        from zyxc.backends.gpu.platforms import survey
+        sys.modules["pycuda.driver"] = types.SimpleNamespace(Error=OSError)
+        print(json.dumps(survey("cuda").obstacle))
+    """
+    assert "reports no GPU" in processes.run(script, LD_LIBRARY_PATH=str(tmp_path))
 
 
 def test_binaries_are_cached_by_architecture(nvrtc, tmp_path, monkeypatch):
@@ -175,6 +189,8 @@ def test_a_users_faulty_kernel_is_reported_and_harms_nothing(cuda):
 @pytest.fixture
 def with_cublas(cuda, request, monkeypatch):
     if cuda:
+        if not cublas._library():
+            unavailable("needs nvidia-cublas")
         yield None
         return
     library = request.getfixturevalue("emulated").cublas

@@ -16,7 +16,7 @@ from cuda.bindings.driver import CUresult
 from tests.cuda.emulator.hardware import MEMORY_BYTES, Graph, Launch, Memory, Module, Stream
 
 _CONTEXT = 0xC0DE
-_ATTRIBUTES = {16: 2, 18: 0, 75: 8, 76: 0}  # units, whether integrated, compute capability
+_ATTRIBUTES = {16: 2, 18: 0}  # the units, and whether it is integrated
 _PARAMETERS = struct.Struct("Q7I4xQQQQ")  # CUDA_KERNEL_NODE_PARAMS
 _NEED_NO_CONTEXT = ("cuInit", "cuGet", "cuDriver", "cuDevice", "cuCtx")
 
@@ -43,7 +43,7 @@ class Driver:
 
     def __init__(self):
         self.memory, self.calls, self.objects = Memory(), collections.Counter(), {}
-        self.attributes, self.version, self.has_device = dict(_ATTRIBUTES), 13000, True
+        self.capability, self.version, self.has_device = (8, 0), 13000, True
         self.is_lost = self._is_initialized = False
         self._handles, self._thread = itertools.count(0x1000), threading.local()
 
@@ -113,7 +113,11 @@ class Driver:
         (ctypes.c_char * length).from_address(out).value = b"Fibers"
 
     def cuDeviceGetAttribute(self, out, attribute: c_int, device: c_int):
-        put(out, self.attributes[attribute], c_int)
+        put(out, _ATTRIBUTES[attribute], c_int)
+
+    def cuDeviceComputeCapability(self, major, minor, device: c_int):
+        put(major, self.capability[0], c_int)
+        put(minor, self.capability[1], c_int)
 
     def cuDevicePrimaryCtxRetain(self, out, device: c_int):
         put(out, _CONTEXT)

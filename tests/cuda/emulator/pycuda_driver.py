@@ -8,6 +8,7 @@ from cuda.bindings import driver as cu
 
 from tests.cuda.emulator import gpu
 
+gpu()  # as importing pycuda loads the driver
 device_attribute = SimpleNamespace(
     INTEGRATED=cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_INTEGRATED,
     MULTIPROCESSOR_COUNT=cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
@@ -30,11 +31,6 @@ def _call(name, *arguments):
     return next(iter(results), None)
 
 
-def init():
-    gpu()
-    _call("cuInit", 0)
-
-
 def get_driver_version():
     return _call("cuDriverGetVersion")
 
@@ -54,7 +50,7 @@ class Device:
         return _call("cuDeviceGetAttribute", attribute, self._device)
 
     def compute_capability(self):
-        return tuple(self.get_attribute(cu.CUdevice_attribute(number)) for number in (75, 76))
+        return tuple(cu.cuDeviceComputeCapability(self._device)[1:])
 
     def retain_primary_context(self):
         return Context(_call("cuDevicePrimaryCtxRetain", self._device))
