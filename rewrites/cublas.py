@@ -4,6 +4,7 @@ There is no estimate, so one is used only after it has been measured to be faste
 """
 
 import functools
+import itertools
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,15 +15,22 @@ import zyxc
 from zyxc.backends.cuda.cublas import Gemm
 from zyxc.rewrites.blas import PRODUCTS, is_worth_a_call, sizes_of
 
+_DTYPES = {"": zyxc.DType.F32, "/bf16": zyxc.DType.BF16, "/f16": zyxc.DType.F16}
+
 
 def register() -> None:
     if (library := _library()) is None:
         return
-    for variant, (reference, shapes, transposed) in PRODUCTS.items():
-        example = [np.empty(shape, np.float32) for shape in shapes]
+    for (suffix, dtype), variant in itertools.product(_DTYPES.items(), PRODUCTS):
+        product, shapes, transposed = PRODUCTS[variant]
+        example = [np.empty(shape, dtype.numpy) for shape in shapes]
         kernel = functools.partial(_source, library, *transposed)
-        name = f"cublas-matmul{variant}"
+        name, reference = f"cublas-matmul{variant}{suffix}", _widening(product)
         zyxc.register_pattern(name, reference, example, kernel, "cuda", when=is_worth_a_call)
+
+
+def _widening(product: Any) -> Any:
+    return lambda left, right: product(left.float(), right.float())
 
 
 def _library() -> Path | None:

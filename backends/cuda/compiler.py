@@ -61,7 +61,7 @@ class Compiler:
             for code, (image, _) in built:
                 cache.write(self._key(code), image.symbol.encode() + b"\0" + image.contents)
                 found[code] = image
-        return [image for code in codes if (image := found[code])]
+        return list(filter(None, map(found.get, codes)))
 
     def _key(self, code: Code) -> str:
         recipe = repr((code.digest, self._version, self._options(code)))
@@ -109,7 +109,8 @@ class Compiler:
 @functools.cache
 def _headers() -> str | None:
     """The folder of `cuda_fp16.h` and the like, for a user's source."""
-    return pathfinder.find_nvidia_header_directory("cudart")
+    folder: str | None = pathfinder.find_nvidia_header_directory("cudart")
+    return folder
 
 
 def _fetched(size_of: Any, fetch: Any, program: Any) -> bytes:
@@ -123,4 +124,4 @@ def _call(function: Any, *arguments: object) -> list[Any]:
     status, *results = function(*arguments)
     if status:
         raise BackendError(f"{function.__name__} failed with {status.name}")
-    return results
+    return list(results)

@@ -12,7 +12,7 @@ from tests.availability import unavailable
 from tests.cuda.emulator import native
 from tests.gpu.test_custom import ARRAYS, SOURCES, assert_right, gated, registered
 from tests.gpu.test_runtime import training_step
-from tests.patterns.harness import assert_agree, freeze, freeze_with, normal, patterns_in
+from tests.patterns.harness import assert_agree, forced, freeze, freeze_with, normal, patterns_in
 from zyxc import BackendError, Tensor, settings
 from zyxc.backends.cache import Cache
 from zyxc.backends.devices import backend_for
@@ -224,3 +224,19 @@ def test_cublas(with_cublas, monkeypatch):
             monkeypatch.setattr(with_cublas, "steps", 2)
         assert_agree(step, reference, [-arrays[0], arrays[1]], tolerance=1e-4)  # TF32 would miss.
         np.testing.assert_allclose(earlier[0], reference.replay(arrays)[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "f16"])
+def test_cublas_takes_narrow_operands(with_cublas, precision):
+    def layer(tape, x, weight):
+        y = x.linear(weight)
+        return [y, *tape.gradient(y * y, [x, weight])]
+
+    arrays = normal((13, 5), (7, 5)) if with_cublas else normal((304, 160), (208, 160))
+    arrays = [np.round(each / 2) for each in arrays]  # No sum is rounded, in whatever order.
+    variants = ("", "/left-transposed", "/right-transposed")
+    names = [f"cublas-matmul{variant}/{precision}" for variant in variants]
+    with forced(*names):
+        step = freeze(layer, arrays, precision=precision)
+    assert patterns_in(step) == sorted(names), step.explain()
+    assert_agree(step, freeze(layer, arrays, precision=precision, device="reference"), arrays)

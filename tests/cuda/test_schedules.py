@@ -8,15 +8,20 @@ import pytest
 from tests import devices
 from tests.gpu.schedules import faults
 from tests.kernel import pieces
+from tests.patterns import test_attention as attention
 from tests.precision import test_kernels as narrow
 from zyxc import DType, settings
 from zyxc.backends.cuda.dialect import target_of
 from zyxc.backends.devices import backend_for
 from zyxc.backends.executable import Executable
+from zyxc.graph import build
+from zyxc.graph.ops import COMPARISONS, TRANSCENDENTAL, Op
+from zyxc.graph.program import Program
 from zyxc.kernel.generator import Generator
 from zyxc.kernel.index import fixed
 from zyxc.kernel.listing import verify
 from zyxc.kernel.loops import Access, Define, Space, Store, walk
+from zyxc.kernel.lowering import Piece
 from zyxc.tune.bench import Bench, forms_of
 
 TRANSPOSES = ("mk,kn->mn", "mk,nk->mn", "km,kn->mn", "km,nk->mn")
@@ -58,6 +63,38 @@ def test_random_schedules_on_tensor_cores(cuda, at, request):
         executable = Executable.of_routine(backend.render(kernel), *forms_of(piece))
         assert f"mma_{dtype.name.lower()}" in executable.codes[0].source
         Bench(piece, is_strict=True).check(backend.load(executable), limit=0)
+
+
+def every_operation(x, y):
+    dtype = x.dtype
+    if dtype is DType.Bool:
+        binary, unary = [Op.AND, Op.OR, Op.XOR, Op.EQ, Op.NE], []
+    else:
+        binary = [Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.REM, Op.MAX, Op.MIN, *COMPARISONS]
+        binary += [Op.POW, Op.ATAN2] if dtype.is_float else [Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR]
+        unary = [Op.NEG, Op.ABS]
+    if dtype.is_float:
+        unary += [Op.SQRT, Op.FLOOR, Op.CEIL, Op.ROUND, Op.TRUNC, *TRANSCENDENTAL - {*binary}]
+    results = [*(x.apply(op, y) for op in binary), *map(x.apply, unary)]
+    return results + [build.cast(x, other) for other in DType if other is not dtype]
+
+
+@pytest.mark.parametrize("name", ["F32", "F64", "F16", "BF16", "I8", "U16", "I32", "U64", "Bool"])
+def test_every_operation(emulated, name):
+    inputs = [build.placeholder(slot, (64,), DType[name]) for slot in range(2)]
+    outputs = every_operation(*inputs)
+    piece = Piece(Program.capture(inputs, outputs), ((0,),) * (2 + len(outputs)))
+    backend = backend_for("cuda", settings.current())
+    generator = Generator(piece, backend.target)
+    routine = backend.render(generator.kernel(generator.template.default | {"vector": 2}))
+    runner = backend.load(Executable.of_routine(routine, *forms_of(piece)))
+    Bench(piece, is_strict=False).check(runner, limit=0)
+
+
+def test_attention(emulated):
+    arrays = attention.operands((1, 2), 35, 67, 5, 17, shared=(1, 1))
+    both = attention.both_ways("attention/causal", attention.sdpa(is_causal=True), arrays)
+    attention.assert_agree(*both, arrays)
 
 
 def default_of(equation, dtype, architecture, size=2048):
