@@ -78,7 +78,11 @@ class _Splitter:
             scalars = tuple(scalar for source in sources for scalar in source)
             return self._lanes_of(Define(replace(value), op, scalars, attr))
         if isinstance(attr, Access):
-            return self._filled(value, self._loaded(attr))
+            loaded = self._filled(value, self._loaded(attr))
+            if not value.is_mutable:
+                return loaded
+            copies = (Define(replace(value, lanes=1), Intrinsic.COPY, (x,), None) for x in loaded)
+            return list(map(self._new, copies))
         if op in (Intrinsic.SPLAT, Intrinsic.PACK, Intrinsic.LANE, Intrinsic.SHUFFLE):
             pool = [self._held(scalar) for source in sources for scalar in source]
             if attr is None:
