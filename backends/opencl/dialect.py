@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from zyxc.backends.gpu.printer import ENTRY_POINT
 from zyxc.backends.gpu.scalar_c import ScalarC, held_as, stored_as
-from zyxc.errors import DTypeError
 from zyxc.graph.dtypes import DType
 from zyxc.kernel.loops import Access, Barrier, Buffer, Define, Function, Space, Value, walk
 
@@ -26,10 +25,6 @@ class OpenCLPrinter(ScalarC):
     group_index, thread_index = "get_group_id(0)", "get_local_id(0)"
     inline, shared, prelude = "static inline", "__local", _PRELUDE
 
-    def __init__(self, has_f64: bool) -> None:
-        super().__init__()
-        self._has_f64 = has_f64
-
     def signature(self, arguments: Sequence[Buffer], threads: int) -> str:
         pointers = (
             f"__global {'const ' * (each.space is Space.INPUT)}{stored_as(each.dtype)} *{each.name}"
@@ -45,11 +40,6 @@ class OpenCLPrinter(ScalarC):
         return super().kernel(function, arguments, groups)
 
     def type(self, value: Value) -> str:
-        if value.dtype is DType.F64 and not self._has_f64:
-            raise DTypeError(
-                "this OpenCL device has no F64, and zyxc does not narrow it for you; cast with "
-                ".float(), or use device='c'"
-            )
         name = held_as(value.dtype)
         return name if value.lanes == 1 else f"{_TYPES[name]}{value.lanes}"
 

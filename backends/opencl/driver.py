@@ -99,7 +99,7 @@ class OpenCLDriver:
         )
 
     def printer(self) -> OpenCLPrinter:
-        return OpenCLPrinter(self.target.has_f64)
+        return OpenCLPrinter()
 
     def allocate(self, nbytes: int) -> cl.Buffer:
         with _reported():
