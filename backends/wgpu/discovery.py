@@ -94,6 +94,7 @@ def target_of(device: wgpu.GPUDevice, abilities: Abilities) -> GpuTarget:
         group_bytes=min(limits["max-compute-workgroup-storage-size"], _MOST_GROUP_BYTES),
         offset_bytes=limits["min-storage-buffer-offset-alignment"],
         subgroup=_subgroup(device),
+        arguments=abilities.bindings,
         has_f64=abilities.has_i64 and "shader-f64" in device.features,  # for its bits
     )
 

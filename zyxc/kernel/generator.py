@@ -16,8 +16,11 @@ class Generator:
     """A schedule applies to the piece's last computation. Any before it only set the scene."""
 
     def __init__(self, piece: Piece, target: Target | GpuTarget) -> None:
-        has_f64 = not isinstance(target, GpuTarget) or target.has_f64
-        self.lowered = lower(piece, running_sums=DType.F64 if has_f64 else DType.F32)
+        if isinstance(target, GpuTarget):
+            running_sums = DType.F64 if target.has_f64 else DType.F32
+            self.lowered = lower(piece, running_sums, target.arguments)
+        else:
+            self.lowered = lower(piece)
         *self._before, self.template = (_template(c, target) for c in self.lowered.computations)
 
     def seconds(self, schedule: Schedule) -> float:

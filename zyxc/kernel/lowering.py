@@ -6,8 +6,10 @@ import collections
 import functools
 import hashlib
 import math
+import sys
 from dataclasses import dataclass, replace
 
+from zyxc.graph import build
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node
 from zyxc.graph.ops import ELEMENTWISE, VIEWS, Op
@@ -103,8 +105,13 @@ class Lowered:
         )
 
 
-def lower(piece: Piece, running_sums: DType = DType.F64) -> Lowered:
-    """A running sum cannot be blocked, so floats are added up as `running_sums` at the least."""
+def lower(
+    piece: Piece, running_sums: DType = DType.F64, most_arguments: int = sys.maxsize
+) -> Lowered:
+    """A running sum cannot be blocked, so floats are added up as `running_sums` at the least.
+
+    A concatenation with more than `most_arguments` is written a few parts at a time.
+    """
     nodes = piece.program.nodes()
     inputs, outputs = nodes[: piece.program.input_count], [nodes[i] for i in piece.program.outputs]
     sizes = [node.size for node in inputs]
@@ -132,6 +139,13 @@ def lower(piece: Piece, running_sums: DType = DType.F64) -> Lowered:
         computations = [
             _Lowering(sources, root, targets[0][1]).scan(root, targets[0], running_sums)
         ]
+    elif root.op is Op.CONCAT and len(arguments) > most_arguments:
+        computations, start = [], 0
+        for at in range(0, len(root.inputs), most_arguments - 1):
+            run = build.concat(root.inputs[at : at + most_arguments - 1], root.attr)
+            lowering = _Lowering(sources, run, targets[0][1])
+            computations.append(lowering.part(run, root, targets[0], start))
+            start += run.shape[root.attr]
     else:
         computations = [_Lowering(sources, root, targets[0][1]).outputs(outputs, targets)]
     return Lowered(tuple(arguments), tuple(map(simplify_axes, computations)))
@@ -155,6 +169,12 @@ class _Lowering:
             position = self._read_at.get(node, frame.root)
             outputs.append(Output(_element(place, node, position), self._value(node, position)))
         return Computation(tuple(frame.kept), tuple(frame.reduced), tuple(outputs))
+
+    def part(self, node: Node, whole: Node, place: _Place, start: int) -> Computation:
+        """Writes `node` into the concatenation `whole`, from `start` along its axis."""
+        at, axis = self._frame.root, whole.attr
+        target = _element(place, whole, moved(at, axis, at[axis] + start))
+        return Computation(tuple(self._frame.kept), (), (Output(target, self._value(node, at)),))
 
     def scatter(self, node: Node, place: _Place) -> Computation:
         (_, indices, updates), (combine, axis), at = node.inputs, node.attr, self._frame.root

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -65,6 +66,7 @@ class Kernels:
         target = backend.target
         self.binds_allocations = isinstance(target, GpuTarget)
         self.offset_bytes = target.offset_bytes if isinstance(target, GpuTarget) else 1
+        self.most_arguments = target.arguments if isinstance(target, GpuTarget) else sys.maxsize
 
     def of(self, piece: Piece) -> Generated:
         if piece not in self._known:
@@ -106,7 +108,7 @@ def _rooted_at(value: Node, values: Values, kernels: Kernels) -> Iterator[Candid
         else:
             found = [
                 _fused(values, kernels, region, is_greedy and way is value)
-                for region, is_greedy in regions(values, value, way)
+                for region, is_greedy in regions(values, value, way, kernels.most_arguments)
             ]
         for each in found:
             each.is_steady = value in values.steady

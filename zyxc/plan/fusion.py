@@ -68,7 +68,9 @@ def _span(node: Node, labels: tuple[int, ...]) -> int:
     return size
 
 
-def regions(values: Values, value: Node, form: Node) -> Iterator[tuple[Region, bool]]:
+def regions(
+    values: Values, value: Node, form: Node, most_arguments: int
+) -> Iterator[tuple[Region, bool]]:
     """Each region that computes `value` as `form`, and whether it is the greedy one."""
     grown: list[tuple[int, int, Region]] = []  # the liberties allowed, those taken, and the result
 
@@ -77,7 +79,7 @@ def regions(values: Values, value: Node, form: Node) -> Iterator[tuple[Region, b
         for wider, taken, region in grown:
             if not (taken & ~allowed or allowed & ~wider):
                 return region
-        growth = _Growth(values, value, form, allowed)
+        growth = _Growth(values, value, form, allowed, most_arguments)
         region = growth.region()
         grown.append((allowed, growth.taken, region))
         for liberty in Liberty.EACH:
@@ -94,7 +96,9 @@ def regions(values: Values, value: Node, form: Node) -> Iterator[tuple[Region, b
 class _Growth:
     """Takes in producers from the latest back, so each is judged after all its users."""
 
-    def __init__(self, values: Values, value: Node, form: Node, allowed: int) -> None:
+    def __init__(
+        self, values: Values, value: Node, form: Node, allowed: int, most_arguments: int
+    ) -> None:
         self.taken = 0
         self._values = values
         self._value, self._form = value, form
@@ -104,7 +108,8 @@ class _Growth:
         self._reads: dict[Node, dict[Position, int]] = {}
         self._readers: dict[Node, list[Node]] = {}
         siblings = values.siblings.get(value, []) if form is value else []
-        self._siblings = siblings if allowed & Liberty.EARLY else []
+        is_few = sum(1 + len(root.inputs) for root in (form, *siblings)) <= most_arguments
+        self._siblings = siblings if allowed & Liberty.EARLY and is_few else []
         self.taken |= Liberty.EARLY if self._siblings else 0
         self._depths = dict.fromkeys([form, *self._siblings], 0)
         self._waiting: list[tuple[int, Node]] = []
@@ -112,6 +117,8 @@ class _Growth:
         self._outside = dict.fromkeys([value, *self._siblings], _INSIDE)
         self._stored: dict[Node, Position] = {}
         self._operations = self._read_count = 0
+        # Less the outputs, the inputs, and the values that may yet become inputs.
+        self._spare_arguments = most_arguments - 1 - len(self._siblings)
 
     def region(self) -> Region:
         members, inputs = [*reversed(self._siblings), self._form], list[Node]()
@@ -121,11 +128,29 @@ class _Growth:
             self._read_operands(root, self._frame.root, _Reach.EXACTLY)
         while self._waiting:
             _, node = heapq.heappop(self._waiting)
-            (members if self._take(node) else inputs).append(node)
+            is_taken = self._fits(node) and self._take(node)
+            self._spare_arguments += is_taken and self._is_argument(node)
+            (members if is_taken else inputs).append(node)
         levels = {*self._frame.kept}, {*self._frame.kept, *self._frame.reduced}
         stored = [node for node, at in self._stored.items() if variables_of(at) in levels]
         outputs = (self._value, *self._siblings, *stored)
         return Region(self._form, outputs, tuple(reversed(inputs)), tuple(members))
+
+    def _is_argument(self, node: Node) -> bool:
+        """Whether `node` would have to be passed in, if the region stopped growing here."""
+        return bool(node.inputs) or node not in self._values.free
+
+    def _fits(self, node: Node, stores: bool = False) -> bool:
+        """Whether the device can still pass the kernel its arguments, with `node` taken in.
+
+        Only a concatenation starts out with too many. It is later split between its parts.
+        """
+        if not node.inputs or (node.op in VIEWS and node.op is not Op.CONCAT):
+            return True
+        added = sum(self._is_argument(each) for each in {*node.inputs} if each not in self._reads)
+        # A reduction may need a workspace for its partial results.
+        has_workspace = self._frame.has_reduction or node.op in (Op.REDUCE, Op.CONTRACT)
+        return added + stores + has_workspace - 1 <= self._spare_arguments
 
     def _take(self, node: Node) -> bool:
         values, reads = self._values, self._reads[node]
@@ -194,6 +219,8 @@ class _Growth:
                 return False
         if reach & _Reach.REPEATEDLY or needs & ~self._allowed:
             return False
+        if not self._fits(node, stores=bool(needs & Liberty.STORE)):
+            return False
         if not self._read_operands(node, position, reach):
             return False
         self.taken |= needs
@@ -201,6 +228,7 @@ class _Growth:
         self._outside[node] = outside if outside and needs & Liberty.RECOMPUTE else _INSIDE
         if needs & Liberty.STORE:
             self._stored[node] = position
+            self._spare_arguments -= 1
         return True
 
     def _is_cheap(self, node: Node) -> bool:
@@ -223,6 +251,7 @@ class _Growth:
             if source not in self._reads:
                 self._reads[source], self._readers[source] = {}, []
                 heapq.heappush(self._waiting, (-source.serial, source))
+                self._spare_arguments -= self._is_argument(source)
             known = self._reads[source]
             self._read_count += at not in known
             known[at] = known.get(at, _Reach.EXACTLY) | reach | added

@@ -43,7 +43,9 @@ class GpuRows(GpuTemplate):
 
     @functools.cached_property
     def space(self) -> dict[str, tuple[int, ...]]:
-        can_split = self.reduced and self.computation.folds and len(self._passes) == 1
+        folds, buffers = self.computation.folds, {x.buffer for x in self.computation.accesses}
+        has_room = len(buffers) + len(folds) <= self.target.arguments  # for the folds' parts
+        can_split = self.reduced and folds and len(self._passes) == 1 and has_room
         return {
             "threads": self._group_sizes,
             "team": powers_of_two(1, self.target.group_threads if self.reduced else 1),

@@ -36,7 +36,8 @@ class GpuTarget:
     group_bytes: int  # of memory that a group's threads share
     offset_bytes: int  # an argument starts a multiple of this into its allocation
     subgroup: int = 1  # neighbouring threads that can exchange values directly
-    has_f64: bool = True
+    arguments: int = 127  # buffers of one kernel; OpenCL guarantees room for these and the halt
+    has_f64: bool = True  # or else it is emulated; see `doubles.py`
     has_tensor_cores: bool = False  # for F16 and BF16, in subgroups of 32
 
     def seconds(self, load: Load) -> float:
