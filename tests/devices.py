@@ -12,7 +12,7 @@ import pytest
 from tests.availability import unavailable
 from zyxc.backends.gpu.platforms import PLATFORMS, survey
 
-ANYWHERE = ("opencl",)
+ANYWHERE = ("opencl", "wgpu")
 GPUS = [
     *ANYWHERE,
     *(pytest.param(f"real-{name}", marks=pytest.mark.gpu) for name in PLATFORMS),

@@ -94,7 +94,7 @@ class WgslPrinter(GpuPrinter):
         name, kind = self.name(loop.variable), self.index_type
         if loop.kind in (Kind.GROUP, Kind.THREAD):
             place = self.group_index if loop.kind is Kind.GROUP else self.thread_index
-            return [f"{{ let {name} = {kind}({place});"]
+            return [f"{{ let {name} = {self._scalars.cast(place, DType.U32, self._index_dtype)};"]
         start, stop = self.index(loop.start), self.index(loop.stop)
         return [f"for (var {name}: {kind} = {start}; {name} < {stop}; {name}++) {{"]
 

@@ -85,7 +85,9 @@ class Scalars:
             return text, source
         dtype = (DType.I64 if source.is_signed else DType.U64) if to_wide else _word(source)
         if self._has_i64:
-            return f"{self.type(dtype)}({text})", dtype
+            # Mesa 22 miscompiles comparing a constant with what it knows to be a widened integer.
+            hidden = f" + {self.type(dtype)}(halt)" * to_wide
+            return f"({self.type(dtype)}({text}){hidden})", dtype
         if not to_wide:
             return f"{text}.x", DType.U32
         return f"{_PAIR}(u32({text}), {f'u32({text} >> 31u)' if source.is_signed else '0u'})", dtype

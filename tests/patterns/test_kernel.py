@@ -55,7 +55,7 @@ def tiled_matmul(rows, depth, columns, tile):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(32, 48, 16, 16), (37, 29, 45, 20), (3, 2, 5, 1), (41, 9, 50, 40)]
+    "sizes", [(32, 48, 16, 16), (37, 29, 45, 20), (3, 2, 5, 1), (41, 9, 50, 33)]
 )
 @pytest.mark.unsampled
 def test_tiled_matmul(compiled, sizes):

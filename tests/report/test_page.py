@@ -136,7 +136,7 @@ def test_odd_plans_have_a_page(function, text, backend):
     x = Tensor.eye(4)
     with Tape(x) as tape:
         page = in_notebook(tape.freeze(function(x)))
-    assert (text if backend == "c" else "through NumPy") in page.text
+    assert ("through NumPy" if backend == "reference" else text) in page.text
 
 
 def test_a_saved_tape_is_explained_without_lines(tmp_path, capsys):

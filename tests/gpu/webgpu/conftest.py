@@ -1,0 +1,39 @@
+import dataclasses
+
+import pytest
+
+from tests import devices
+from zyxc.backends.devices import backend_for
+from zyxc.backends.gpu import platforms
+from zyxc.backends.gpu.memory import Device
+
+_GUARANTEED_BINDINGS = 8
+
+
+@pytest.fixture(params=["wgpu", pytest.param("real-wgpu", marks=pytest.mark.gpu)], autouse=True)
+def webgpu(request, monkeypatch):
+    return devices.use(request.param, monkeypatch)
+
+
+@pytest.fixture
+def restrict(webgpu, empty_cache, monkeypatch):
+    """Makes "wgpu" a new device with only the bindings that WebGPU guarantees, and returns it.
+
+    wgpu itself enforces that limit, and the lack of the features that it is `without`.
+    """
+    from zyxc.backends.wgpu import discovery, driver
+
+    def restricted(without=(), **changes):
+        adapter = discovery.found()[0]
+        device = adapter.request_device_sync(
+            required_features=discovery.FEATURES & adapter.features - set(without),
+            required_limits={"max-storage-buffers-per-shader-stage": _GUARANTEED_BINDINGS},
+        )
+        abilities = dataclasses.replace(discovery.abilities_of(device), **changes)
+        own = Device("wgpu", driver.WgpuDriver(device, abilities))
+        monkeypatch.setitem(platforms._opened, "wgpu", own)
+        backend_for.cache_clear()
+        return device
+
+    yield restricted
+    backend_for.cache_clear()
