@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -18,7 +19,8 @@ from zyxc.backends.protocol import CompileError
 from zyxc.errors import BackendError
 
 # A value that is computed twice must have the same bits, so only the written multiply-adds fuse.
-_GENERATED_OPTIONS = ("--fmad=false", "--disable-warnings")
+_GENERATED_OPTIONS = ("--fmad=false", "--disable-warnings", "--ptxas-options=--verbose")
+_SPILL = re.compile(r"\b[1-9]\d* bytes spill")
 
 
 class Image(NamedTuple):
@@ -81,8 +83,16 @@ class Compiler:
         headers = _headers()
         return [self._target, f"--include-path={headers}"] if headers else [self._target]
 
-    def compiled(self, code: Code, *more_options: str) -> tuple[Image, str]:
+    def compiled(self, code: Code) -> tuple[Image, str]:
         """Past the cache, with what the compiler had to say."""
+        image, said = self._run(code)
+        if code.support is not None and _SPILL.search(said):
+            # ptxas may spill by choice, to fit one more group on a unit. Told from the start that
+            # one is enough, it would take far more registers for every kernel.
+            return self._run(code, "--ptxas-options=--minnctapersm=1")
+        return image, said
+
+    def _run(self, code: Code, *more_options: str) -> tuple[Image, str]:
         source, symbol = "\n".join([*(code.support or ()), code.source]), code.symbol.encode()
         # For a cache of its own, NVRTC would start the driver.
         options = [each.encode() for each in ("--no-cache", *self._options(code), *more_options)]

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
@@ -21,9 +20,9 @@ from zyxc.plan.hooks import intercepting
 
 SEVEN = ("mlp", "cnn", "lstm", "gpt", "bert", "resnet50", "matmul")
 UNITS = {80: 108, 90: 132}  # of an A100 and an H100
-# What runs without `--unsampled`: every kernel in F32, and a share of the others.
-FULL_SIZE = [(name, None, 1) for name in (*SEVEN, "attention", "attention-training")]
-FULL_SIZE += [(name, "bf16", 4) for name in ("gpt", "resnet50")] + [("matmul", "f16", 1)]
+FULL_SIZE = [(name, None) for name in (*SEVEN, "attention", "attention-training")]
+FULL_SIZE += [("resnet50", "bf16"), ("matmul", "f16")]
+ONLY_UNSAMPLED = [(name, "bf16") for name in ("mlp", "cnn", "lstm", "gpt", "bert")]
 
 
 def frozen(problem, precision):
@@ -60,23 +59,22 @@ def default_codes(problem, precision, monkeypatch):
 
 
 def spilled_bytes(compiler, code):
-    _, log = compiler.compiled(code, "--ptxas-options=--verbose")
+    _, log = compiler.compiled(code)
     counts = re.findall(r"(\d+) bytes spill", log)
     assert counts, log
     return sum(map(int, counts))
 
 
-@pytest.mark.parametrize(("name", "precision", "one_in"), FULL_SIZE)
-def test_full_size_compiles_without_spills(nvrtc, name, precision, one_in, monkeypatch, request):
-    one_in = 1 if request.config.getoption("--unsampled") else one_in
+@pytest.mark.parametrize(("name", "precision"), FULL_SIZE + ONLY_UNSAMPLED)
+def test_full_size_compiles_without_spills(nvrtc, name, precision, monkeypatch, request):
+    if (name, precision) in ONLY_UNSAMPLED and not request.config.getoption("--unsampled"):
+        pytest.skip("runs with --unsampled")
     planned = default_codes(Problem(name, "standard"), precision, monkeypatch)
     for architecture, codes in planned.items():
         assert any("mma_" in code.source for code in codes) == bool(precision)
-        codes = [code for code in codes if zlib.crc32(code.digest.encode()) % one_in == 0]
         count = functools.partial(spilled_bytes, nvrtc.Compiler(architecture))
         with ThreadPoolExecutor(settings.current().threads) as pool:
             spills = dict(zip(codes, pool.map(count, codes), strict=True))
-        print(f"sm_{architecture}: {len(spills)} kernels")
         assert {code.source: nbytes for code, nbytes in spills.items() if nbytes} == {}
 
 

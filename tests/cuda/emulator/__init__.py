@@ -30,8 +30,8 @@ def gpu():
     from tests.cuda.emulator import hardware, libcublas, libcuda
     from zyxc.backends.cuda.compiler import Compiler
 
-    def compiled(self, code, *options, original=Compiler.compiled):
-        image, log = original(self, code, *options)
+    def compiled(self, code, original=Compiler.compiled):
+        image, log = original(self, code)
         source = "\n".join([*(code.support or ()), code.source])
         return image._replace(contents=hardware.with_source(image.contents, source)), log
 
