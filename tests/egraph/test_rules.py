@@ -285,6 +285,22 @@ def test_a_broadcast_is_not_moved_out_of_a_sum():
     assert "drop-broadcast" not in verify_whole_egraph(explored)
 
 
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda rows, at: matmul(rows, permute(rows, (1, 0))),
+        lambda rows, at: pad(rows, 0, 8 * at, 24 - 8 * at),
+    ],
+)
+def test_terms_that_cancel_stay_together_when_others_merge(term):
+    def function(x):
+        terms = [term(narrow(x, 0, 8 * at, 8), at) for at in range(4)]
+        large = (expand(build.reduce(x, Op.MAX, [0, 1]), terms[0].shape) + 5) * 1e9
+        return functools.reduce(operator.add, terms, large + large * -1.0)
+
+    assert "merge-sums" in Explored(function, operand(32, 1)).verify(specials=[0]).fired
+
+
 def test_f16_products_are_not_moved():
     def function(a, b, v):
         return [matmul(matmul(a, b), v), build.reduce(a * a, Op.ADD, [1])]

@@ -3,11 +3,11 @@
 import functools
 import operator
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from zyxc.egraph.widening import widened_last
 from zyxc.graph import build
-from zyxc.graph.node import Node
+from zyxc.graph.node import Node, by_age
 from zyxc.graph.ops import Op
 
 _FEWEST_TERMS = 4
@@ -19,20 +19,33 @@ def merged_sums(nodes: Sequence[Node]) -> Iterator[tuple[Node, Node]]:
     sums = [node for node in nodes if node.op is Op.ADD and not node.dtype.is_half]
     partial = {x for node in sums for x in node.inputs if x.op is Op.ADD and uses[x] == 1}
     for total in (node for node in sums if node not in partial):
+        additions = [total]
+        for addition in additions:
+            additions += (source for source in addition.inputs if source in partial)
+        additions = by_age(additions)
         families: dict[Hashable, list[Node]] = {}
-        waiting = list(total.inputs)
-        while waiting:
-            term = waiting.pop()
-            if term in partial:
-                waiting += term.inputs
-            else:
-                families.setdefault(_family(term, uses) or object(), []).append(term)
-        merged = [_merged(terms[::-1]) for terms in families.values()]
-        if sum(map(len, merged)) < sum(map(len, families.values())):
-            yield (
-                total,
-                functools.reduce(operator.add, (term for terms in merged for term in terms)),
-            )
+        for term in (source for addition in additions for source in addition.inputs):
+            if family := _family(term, uses):
+                families.setdefault(family, []).append(term)
+        if shorter := _regrouped(additions, families.values()):
+            yield total, shorter
+
+
+def _regrouped(additions: list[Node], families: Iterable[list[Node]]) -> Node | None:
+    """The last of `additions`, with each family that merges in the place of its last term.
+
+    The other terms keep their grouping, since two of them may be large and cancel.
+    """
+    replaced: dict[Node, list[Node]] = {}
+    for terms in families:
+        if len(merged := _merged(terms)) < len(terms):
+            replaced |= {term: [] for term in terms} | {terms[-1]: merged}
+    if not replaced:
+        return None
+    for addition in additions:
+        parts = [part for source in addition.inputs for part in replaced.get(source, [source])]
+        replaced[addition] = [functools.reduce(operator.add, parts)] if parts else []
+    return replaced[additions[-1]][0]
 
 
 def _family(term: Node, uses: Counter[Node]) -> Hashable | None:
