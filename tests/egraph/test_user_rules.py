@@ -115,6 +115,21 @@ def test_a_file_reads_the_same_however_it_was_saved(read, encoding, newline):
     assert read(CUBE.replace("\n", newline), encoding).entries == read(CUBE).entries
 
 
+@pytest.mark.parametrize(
+    ("text", "number"), [("1e-5", 1e-5), ("0.50", 0.5), (".25", 0.25), ("1E3", 1000), ("3.", 3)]
+)
+def test_a_constant_matches_however_it_is_written(add, read, text, number):
+    add(read(CUBE.replace("3.0", text)))
+    assert "cube" in Explored(lambda x: x.apply(Op.POW, number), MATRIX).fired
+
+
+@pytest.mark.parametrize("name", [".hidden.egg", "(old) rules.egg", "+.egg"])
+def test_a_file_of_any_name_can_name_its_rules(add, tmp_path, name):
+    (tmp_path / name).write_text(CUBE.replace(':name "cube"', ""))
+    (rule,) = add(egraph.read_rules(tmp_path / name)).names
+    assert rule.endswith(":3") and rule in cubed().fired
+
+
 def test_the_digest_follows_rules_and_not_comments(read):
     assert (
         read("; more\n" + CUBE).digest == read(CUBE).digest != read(CUBE.replace("3", "4")).digest

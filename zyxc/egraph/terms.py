@@ -47,8 +47,12 @@ def constant_text(bits: int, dtype: DType) -> str:
     shortest, complete = str(value), repr(float(value))
     for text in (shortest, complete):
         if to_bits(float(text), dtype) == bits:
-            return repr(float(text)).removesuffix(".0")
+            return float_text(float(text))
     return hex(bits)
+
+
+def float_text(number: float) -> str:
+    return repr(number).removesuffix(".0")
 
 
 def parse_constant(text: str, dtype: DType) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from zyxc.egraph.rulefiles import Declaration, Rule, RuleFile, parse
 from zyxc.egraph.syntax import Expression, Group, located, quoted, write
+from zyxc.egraph.terms import float_text
 from zyxc.errors import FormatError
 
 _MARKS = {
@@ -16,7 +17,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _LIST = re.compile(r'"\[[-\d, ]*\]"')
-_WHOLE_NUMBER = re.compile(r'"(-?\d+)\.0*"')
+_FLOAT = re.compile(r'"[-+]?(?=.*[.eE])(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"')
 _FORBIDDEN_ACTIONS = ("delete", "subsume", "panic", "extract")
 
 
@@ -30,7 +31,7 @@ def read_rules(path: str | os.PathLike[str]) -> RuleFile:
         line = data.count(b"\n", 0, error.start) + 1
         raise located(origin, line, "this is not UTF-8 text; save the file as UTF-8") from None
 
-    stem = re.sub(r"[^\w.+-]", "-", Path(path).stem)
+    stem = re.sub(r"[^\w.+-]", "-", Path(path).stem).lstrip(".+-") or "rules"
     tables: set[Expression] = set()
     entries: list[Declaration | Rule] = []
     for entry in parse(re.sub(r"\r\n?", "\n", text), origin).entries:
@@ -82,7 +83,7 @@ def _confined(rule: Rule, name: str, tables: set[Expression]) -> Rule:
 
 
 def _normalized(group: Group) -> Group:
-    """With "[1, 0]" and "2.0" spelled as terms spell them, since strings match exactly."""
+    """With "[1, 0]", "2.0" and "1e-5" as terms spell them, since strings match exactly."""
     parts: list[Expression] = []
     for part in group:
         if not isinstance(part, str):
@@ -91,6 +92,8 @@ def _normalized(group: Group) -> Group:
             raise ValueError(f"{part} is not supported, since a rule file may not run Python")
         elif _LIST.fullmatch(part):
             parts.append(part.replace(" ", ""))
+        elif _FLOAT.fullmatch(part):
+            parts.append(quoted(float_text(float(part.strip('"')))))
         else:
-            parts.append(_WHOLE_NUMBER.sub(r'"\1"', part))
+            parts.append(part)
     return tuple(parts)
