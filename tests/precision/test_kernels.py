@@ -17,8 +17,9 @@ from zyxc.backends.executable import Executable
 from zyxc.graph import build
 from zyxc.graph.interpreter import interpret
 from zyxc.graph.narrow import WIDE
-from zyxc.graph.ops import Op
-from zyxc.graph.program import Program
+from zyxc.graph.ops import Op, Scatter
+from zyxc.graph.program import Instruction, Program
+from zyxc.graph.verifier import is_sound
 from zyxc.kernel.generator import Generator
 from zyxc.kernel.listing import verify
 from zyxc.kernel.loops import Intrinsic
@@ -185,6 +186,20 @@ def test_extreme_bytes_do_not_saturate(left, right):
     b = Tensor(np.full((512, 32), right, np.int8))
     product = jit(device="c")(lambda a, b: a.to(DType.I32) @ b.to(DType.I32))(a, b)
     assert (product.numpy() == 512 * left * right).all()
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_a_scattered_sum_of_halves_does_not_stall(dtype):
+    rows, ones = Tensor.zeros(4096, dtype=DType.I64), Tensor.ones(4096, 3, dtype=dtype)
+    summed = jit(device="c")(lambda rows, ones: ones[:2].index_add(0, rows[1:], ones[1:]))
+    assert summed(rows, ones).float().tolist() == [[4096] * 3, [1] * 3]
+
+
+def test_a_saved_tape_may_hold_a_scattered_sum_of_halves():
+    base, rows = build.placeholder(0, (4,), BF16), build.placeholder(1, (4,), DType.I32)
+    step = Instruction(Op.SCATTER, (0, 1, 0), (4,), BF16, Scatter(Op.ADD, 0))
+    assert is_sound(step, [base, rows, base])
+    assert not is_sound(step._replace(dtype=F16), [base, rows, base])
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16, I8, U8])

@@ -290,9 +290,10 @@ def scatter(base: Node, indices: Node, updates: Node, axis: int, combine: Op | N
     _require_indices("scatter", base, indices, axis)
     _require_numeric(base, combine)
     require_alike("scatter", updates, constant(0, indices.shape, base.dtype))
-    return Node(
-        Op.SCATTER, (base, indices, updates), base.shape, base.dtype, Scatter(combine, axis)
-    )
+    # A kernel adds up in the result's own memory, where a sum of halves would stop growing.
+    wide = base.dtype.accumulator if combine is Op.ADD else base.dtype
+    inputs = cast(base, wide), indices, cast(updates, wide)
+    return cast(Node(Op.SCATTER, inputs, base.shape, wide, Scatter(combine, axis)), base.dtype)
 
 
 def _require_indices(name: str, table: Node, indices: Node, axis: int) -> None:

@@ -23,13 +23,9 @@ def is_sound(step: Instruction, operands: Sequence[Node]) -> bool:
         made = _CONSTRUCTORS[step.op](step, *operands)
     except (ZyxcError, TypeError, ValueError, LookupError):
         return False
-    return made is not None and (made.op, made.inputs, made.shape, made.dtype, made.attr) == (
-        step.op,
-        tuple(operands),
-        step.shape,
-        step.dtype,
-        step.attr,
-    )
+    if made is None or made.inputs != tuple(operands):
+        return False
+    return step == Instruction(made.op, step.operands, made.shape, made.dtype, made.attr)
 
 
 def _are_bits(bits: int, dtype: DType) -> bool:
@@ -92,10 +88,14 @@ def _gather(step: Instruction, table: Node, indices: Node) -> Node | None:
 
 def _scatter(step: Instruction, base: Node, indices: Node, updates: Node) -> Node | None:
     combine, axis = step.attr
-    is_fit = combine in (Op.ADD, Op.MAX, Op.MIN, None) and axis < len(base.shape) == len(
-        indices.shape
-    )
-    return build.scatter(base, indices, updates, axis, combine) if is_fit else None
+    if combine not in (Op.ADD, Op.MAX, Op.MIN, None):
+        return None
+    if not axis < len(base.shape) == len(indices.shape):
+        return None
+    made = build.scatter(base, indices, updates, axis, combine)
+    if made.op is Op.CAST:  # Tracing widens a sum of halves, but a saved tape need not have.
+        return Node(Op.SCATTER, (base, indices, updates), base.shape, base.dtype, step.attr)
+    return made
 
 
 def _bucket(step: Instruction, *operands: Node) -> Node | None:
