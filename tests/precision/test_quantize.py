@@ -119,6 +119,16 @@ def test_tables_ties_names_and_other_shapes():
         small(Tensor([300]) + 0)["logits"].numpy()
 
 
+def test_a_product_that_calibration_never_reached_is_in_floats():
+    table = Tensor.randn(10, 8)
+
+    def model(ids, is_scored=False):
+        return table[ids] @ table.T if is_scored else table[ids]
+
+    ids = Tensor([1, 2, 7])
+    assert error(zyxc.quantize(model, [ids])(ids, True), model(ids, True)) < 0.02
+
+
 def test_weights_save_in_a_quarter_of_the_space_and_load(tmp_path):
     model = nn.Sequential(nn.Embedding(300, 256), nn.Linear(256, 256), nn.Linear(256, 99))
     small = zyxc.quantize(model, IDS[:2])

@@ -28,7 +28,7 @@ class Findings:
     tensor: Cell
     # For its products and for its lookups, the axes along which a scale may vary in them all.
     channels: dict[Op, set[int]] = field(default_factory=dict)
-    inputs: Range = field(default_factory=Range)
+    inputs: Range | None = None  # of its products
 
     def weight(self, name: str) -> Weight | None:
         """The tensor in bytes, if it is a weight."""
@@ -68,7 +68,7 @@ def calibrated(
             channels[use.node.op] = channels.get(use.node.op, axes) & axes
         products = [use for use in uses if use.is_product]
         for use, (low, high) in zip(products, _ranges(products, number), strict=True):
-            was = held[use.weight].inputs
+            was = held[use.weight].inputs or Range()
             held[use.weight].inputs = Range(min(was.low, low), max(was.high, high))
     if not number:
         raise SettingError("quantize got no calibration data; give it a few batches of real inputs")

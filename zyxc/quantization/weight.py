@@ -37,29 +37,38 @@ class Weight:
     scale: Tensor  # of size 1 along the axes that a channel spans
     input_scale: Tensor
     input_zero: Tensor
+    is_multiplied: bool  # Calibration saw it in a product, and not only in lookups.
 
     @classmethod
     def of(
-        cls, array: Array, channel_axes: Collection[int], seen: Range, device: str | None
+        cls, array: Array, channel_axes: Collection[int], seen: Range | None, device: str | None
     ) -> Weight:
+        """`seen` is what calibration multiplied it by, if anything."""
+
         def tensor(values: Array | float, dtype: DType) -> Tensor:
             return as_state(from_array(copied(np.asarray(values), dtype), device))
 
         spanned = tuple(axis for axis in range(array.ndim) if axis not in channel_axes)
         largest = np.abs(array).max(axis=spanned, keepdims=True)
         scale = np.maximum(largest / _LARGEST_WEIGHT, _LEAST_SCALE)
-        step = max((seen.high - seen.low) / _LARGEST_INPUT, _LEAST_SCALE)
+        low, high = seen or Range()
+        step = max((high - low) / _LARGEST_INPUT, _LEAST_SCALE)
         return cls(
             tensor(np.rint(array / scale), DType.I8),
             tensor(scale, DType.F32),
             tensor(step, DType.F32),
-            tensor(round(-seen.low / step), DType.I32),
+            tensor(round(-low / step), DType.I32),
+            is_multiplied=seen is not None,
         )
 
     def tensors(self, name: str) -> dict[str, Tensor]:
         """By their names in a state dict."""
-        parts = vars(self).items()
-        return {name if part == "values" else f"{name}.{part}": tensor for part, tensor in parts}
+        return {
+            name: self.values,
+            f"{name}.scale": self.scale,
+            f"{name}.input_scale": self.input_scale,
+            f"{name}.input_zero": self.input_zero,
+        }
 
     def in_floats(self, dtype: DType) -> Node:
         values, scales = self._viewed([])
@@ -80,7 +89,7 @@ class Weight:
             values, scales = (build.gather(x, node.inputs[1], node.attr) for x in (values, scales))
             return build.cast(build.cast(values, DType.F32) * scales, node.dtype)
         varying = {axis for axis, size in enumerate(self.scale.shape) if size > 1}
-        if not use.fits_integers or not varying <= use.channel_axes():
+        if not (self.is_multiplied and use.fits_integers and varying <= use.channel_axes()):
             return node
         return standing_for(node, build.cast(self._product(use, node, values, scales), node.dtype))
 
