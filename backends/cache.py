@@ -145,7 +145,9 @@ def share_writable_root(root: Path, writable: Path) -> None:
 
 def _claim(root: Path) -> None:
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=root).close()
+    with tempfile.TemporaryFile(dir=root) as probe:
+        if not _is_private(os.fstat(probe.fileno())):  # Nothing written there would be read again.
+            raise PermissionError(errno.EPERM, "its file system cannot keep files private")
     for folder in filter(Path.is_dir, (root / name for name in FOLDERS)):
         if not _is_private(status := folder.stat()):
             if status.st_uid != os.geteuid():

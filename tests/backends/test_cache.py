@@ -96,3 +96,16 @@ def test_a_folder_that_cannot_be_made_is_reported_and_done_without(tmp_path):
     with pytest.warns(ZyxcWarning, match="set ZYXC_CACHE"):
         plans.write("key", b"contents")
     assert plans.read("key") == b"contents"
+
+
+def test_a_file_system_without_permissions_is_reported_and_done_without(tmp_path, monkeypatch):
+    def open_to_all(dir):
+        file = (dir / "probe").open("wb")
+        os.fchmod(file.fileno(), 0o777)
+        return file
+
+    monkeypatch.setattr(cache.tempfile, "TemporaryFile", open_to_all)
+    plans = Cache(tmp_path, "plans")
+    with pytest.warns(ZyxcWarning, match="cannot keep files private.*set ZYXC_CACHE"):
+        plans.write("key", b"contents")
+    assert plans.read("key") == b"contents" and cache.entries(tmp_path) == []
