@@ -2,13 +2,14 @@ import re
 
 import pytest
 
-from zyxc import BackendError, SettingError, Tape, Tensor, settings
+from zyxc import BackendError, SettingError, Tape, Tensor, machine, settings
 
 
 @pytest.fixture
 def config(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     monkeypatch.delenv("ZYXC_TUNE")
+    monkeypatch.delenv("ZYXC_BACKEND")
     path = settings.config_file()
     if not path.is_relative_to(tmp_path):
         pytest.skip("this platform does not follow XDG_CONFIG_HOME")
@@ -114,8 +115,8 @@ def test_threads_default_to_the_usable_cores(membership, files, threads, tmp_pat
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(settings, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(settings, "_OWN_CGROUPS", tmp_path / "membership")
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "membership")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)), raising=False)
     monkeypatch.setenv("ZYXC_CACHE", str(tmp_path))
     assert settings.current().threads == threads

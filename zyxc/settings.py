@@ -19,7 +19,7 @@ from typing import TypeVar
 import platformdirs
 
 from zyxc.errors import SettingError
-from zyxc.launcher import launch
+from zyxc.machine import usable_cores
 
 T = TypeVar("T")
 
@@ -33,7 +33,6 @@ VARIABLES = {
     "cc": "CC",
 }
 MAX_THREADS = 256
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 DEFAULT_CACHE_LIMIT = 2 << 30
 _CONSULTED = (*VARIABLES.values(), "XDG_CONFIG_HOME")
 _most_threads = ContextVar("most_threads", default=MAX_THREADS)
@@ -125,7 +124,7 @@ def _resolve(environment: tuple[str | None, ...], most_threads: int) -> Settings
         backend=read("backend", str),
         cache=cache or platformdirs.user_cache_path("zyxc"),
         tune=read("tune", seconds, "a number of seconds, 0 or more"),
-        threads=threads or min(_usable_cores(), most_threads),
+        threads=threads or min(usable_cores(), most_threads, MAX_THREADS),
         debug=Debug(read("debug", _between(0, sum(Debug)), bits) or 0),
         cc=read("cc", _command, "a compiler's command, quoted as in a shell"),
         cache_limit=read("cache_limit", _size, "a size such as 500M or 2G") or DEFAULT_CACHE_LIMIT,
@@ -191,33 +190,3 @@ def _read_config(path: Path) -> dict[str, tuple[str, str]]:
             is_relative = key == "cache" and not text.startswith("~")
             given[key] = (f"{name} in {path}", str(path.parent / text) if is_relative else text)
     return given
-
-
-def _usable_cores() -> int:
-    own = shared = _cores_of(0)
-    if (ranks := launch().ranks_on_host) > 1:
-        # A launcher may have bound each rank to a share of its own cores already.
-        with contextlib.suppress(OSError):
-            shared = max(own, _cores_of(os.getppid()))
-    return max(1, min(own, min(shared, _cgroup_quota() or shared) // ranks, MAX_THREADS))
-
-
-def _cores_of(process: int) -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(process)) if affinity else os.cpu_count() or 1
-
-
-def _cgroup_quota() -> int | None:
-    """The tightest limit, in cores, on this process's control group or on any above it."""
-    try:
-        groups = re.findall(r"^\d+:(?:|.*\bcpu\b.*):/(.*)$", _OWN_CGROUPS.read_text(), re.MULTILINE)
-    except OSError:
-        groups = []
-    limits = []
-    for group in {above for own in map(Path, ["", *groups]) for above in (own, *own.parents)}:
-        older = [_CGROUPS / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
-        for files in ([_CGROUPS / group / "cpu.max"], older):
-            with contextlib.suppress(OSError, ValueError):
-                quota, period = map(int, " ".join(file.read_text() for file in files).split())
-                limits += [math.ceil(quota / period)] * (quota > 0)
-    return min(limits, default=None)

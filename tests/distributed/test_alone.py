@@ -5,7 +5,7 @@ import pytest
 
 import zyxc
 from tests import processes
-from zyxc import DTypeError, SettingError, Tape, TapeError, Tensor, nn, settings
+from zyxc import DTypeError, SettingError, Tape, TapeError, Tensor, machine, nn
 from zyxc.distributed import all_reduce, broadcast
 from zyxc.launcher import launch
 
@@ -72,6 +72,6 @@ def test_launchers(monkeypatch, variables, expected):
 def test_four_ranks_share_a_host(monkeypatch, own, launchers, quota, threads):
     monkeypatch.setenv("PMI_SIZE", "8")
     monkeypatch.setenv("MPI_LOCALNRANKS", "4")
-    monkeypatch.setattr(settings, "_cores_of", lambda process: launchers if process else own)
-    monkeypatch.setattr(settings, "_cgroup_quota", lambda: quota)
-    assert settings._usable_cores() == threads
+    monkeypatch.setattr(machine, "_cores_of", lambda process: launchers if process else own)
+    monkeypatch.setattr(machine, "_core_quotas", lambda: [quota] if quota else [])
+    assert machine.usable_cores() == threads

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
-from zyxc.errors import FormatError
+from zyxc.errors import FormatError, ShapeError
 from zyxc.fields import Field
 from zyxc.graph import build, ops
 from zyxc.graph.checks import ERRORS
 from zyxc.graph.collectives import ALL_REDUCE, is_collective
 from zyxc.graph.dtypes import DType
+from zyxc.graph.limits import MOST_AXES, MOST_BYTES, MOST_NODES, require_form
 from zyxc.graph.node import Node, Shape, form
 from zyxc.graph.ops import MARKERS, Failure, Op
 from zyxc.graph.program import Check, Instruction, Program
@@ -20,24 +20,22 @@ from zyxc.graph.verifier import is_sound
 
 _OPS = {op.name.lower(): op for op in Op if op not in {Op.DATA, Op.INPUT, *MARKERS}}
 _DTYPES = {dtype.value: dtype for dtype in DType}
-_MOST_AXES = 64  # as in NumPy
-_MOST_ELEMENTS = 1 << 48  # so that no index can overflow
 
 
 def _axis(data: Field) -> int:
-    return data.integer(0, _MOST_AXES)
+    return data.integer(0, MOST_AXES)
 
 
 def _axes(data: Field) -> tuple[int, ...]:
-    return data.integers(0, _MOST_AXES)
+    return data.integers(0, MOST_AXES)
 
 
 def _labels(data: Field) -> tuple[int, ...]:
-    return data.integers(-_MOST_AXES, _MOST_AXES)
+    return data.integers(-MOST_AXES, MOST_AXES)
 
 
 def _distance(data: Field) -> int:
-    return data.integer(-_MOST_ELEMENTS, _MOST_ELEMENTS)
+    return data.integer(-MOST_BYTES, MOST_BYTES)
 
 
 def _bits(data: Field) -> int:
@@ -105,6 +103,8 @@ def _encoded_step(step: Instruction) -> dict[str, Any]:
 
 def decoded(data: Field) -> Program:
     """Raises FormatError unless tracing could have given the program."""
+    count = sum(1 for part in ("inputs", "steps") for _ in data[part])
+    data.require(count <= MOST_NODES, f"a graph of at most {MOST_NODES:,} nodes")
     nodes = [build.placeholder(at, *_form(each)) for at, each in enumerate(data["inputs"])]
     steps = [Instruction(Op.INPUT, (), node.shape, node.dtype, node.attr) for node in nodes]
     input_count = len(nodes)
@@ -132,10 +132,12 @@ def decoded(data: Field) -> Program:
 
 
 def _form(data: Field) -> tuple[Shape, DType]:
-    shape = data["shape"].integers(0, _MOST_ELEMENTS)
-    is_fit = len(shape) <= _MOST_AXES and math.prod(filter(None, shape)) <= _MOST_ELEMENTS
-    data["shape"].require(is_fit, f"the shape of at most 2^48 elements on {_MOST_AXES} axes")
-    return shape, data["dtype"].one_of(_DTYPES)
+    shape, dtype = data["shape"].integers(), data["dtype"].one_of(_DTYPES)
+    try:
+        require_form(shape, dtype)
+    except ShapeError:
+        data["shape"].require(False, "a shape within zyxc's limits")
+    return shape, dtype
 
 
 def _decoded_step(data: Field, position: int) -> Instruction:

@@ -169,21 +169,32 @@ def _clamped(indices: Array, size: int) -> Array:
     return np.asarray(np.clip(indices, 0, size - 1), np.int64)
 
 
+_MOST_INDEXED_AXES = 32
+
+
+def _around(axis: int, x: Array) -> Array:
+    """`x` on three axes, since NumPy's indexing fails or crashes on many."""
+    return x.reshape(math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
+
+
 def _gather(instruction: Instruction, table: Array, indices: Array) -> Array:
     axis = instruction.attr
-    return np.take_along_axis(table, _clamped(indices, table.shape[axis]), axis)
+    indices = _clamped(indices, table.shape[axis])
+    if table.ndim > _MOST_INDEXED_AXES:  # Merging axes would store a table that is broadcast.
+        table, indices, axis = _around(axis, table), _around(axis, indices), 1
+    return np.take_along_axis(table, indices, axis).reshape(instruction.shape)
 
 
 def _scatter(instruction: Instruction, base: Array, indices: Array, updates: Array) -> Array:
     combine, axis = instruction.attr
+    result, indices, updates = (_around(axis, x) for x in (base.copy(), indices, updates))
     where: list[Array] = list(np.indices(indices.shape, sparse=True))
-    where[axis] = _clamped(indices, base.shape[axis])
-    result = base.copy()
+    where[1] = _clamped(indices, base.shape[axis])
     if combine is None:
         result[tuple(where)] = updates
     else:
         _COMBINE[combine].at(result, tuple(where), updates)
-    return result
+    return result.reshape(base.shape)
 
 
 def _call(instruction: Instruction, *operands: Array) -> Array:

@@ -11,6 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from zyxc.graph.dtypes import Array, DType
+from zyxc.graph.limits import require_memory
 from zyxc.graph.node import Shape
 
 CACHE_LINE = 64
@@ -44,6 +45,7 @@ def allocate(shape: Shape, dtype: DType) -> Array:
 
 
 def _aligned_block(nbytes: int) -> tuple[Array, int]:
+    require_memory(nbytes, "an array")
     raw = np.empty(nbytes + CACHE_LINE, np.uint8)
     return raw, -raw.ctypes.data % CACHE_LINE
 
@@ -72,7 +74,7 @@ def _holders(block: tuple[Array, int]) -> int:
     return sys.getrefcount(block[0])
 
 
-_UNUSED = _holders(_aligned_block(0))
+_UNUSED = _holders((np.empty(0), 0))
 
 
 def copied(array: Array, dtype: DType) -> Array:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph.dtypes import DType, Scalar, to_bits
+from zyxc.graph.limits import MOST_AXES, MOST_BYTES, require_form
 from zyxc.graph.ops import BITWISE, COMPARISONS, FLOAT_ONLY, Op
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 next_serial = itertools.count().__next__
 _PENDING_CEILING = 1 << 30
+_SURELY_FITS = MOST_BYTES // max(dtype.itemsize for dtype in DType)
 _BOOL_OPS = COMPARISONS | {Op.AND, Op.OR, Op.XOR, Op.MAX, Op.MIN}
 
 
@@ -34,6 +36,8 @@ class Node:
     def __init__(
         self, op: Op, inputs: tuple[Node, ...], shape: Shape, dtype: DType, attr: Any = None
     ) -> None:
+        if len(shape) > MOST_AXES or not 0 < math.prod(shape) <= _SURELY_FITS:
+            require_form(shape, dtype)
         self.op = op
         self.inputs = inputs
         self.shape = shape

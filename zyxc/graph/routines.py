@@ -5,6 +5,7 @@ bad values in its result, for a check to raise on, and never raises itself.
 """
 
 import bisect
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -16,7 +17,9 @@ Routine: TypeAlias = Callable[..., Array]
 
 
 def _argsort(values: Array, axis: int) -> Array:
-    return np.argsort(values, axis=axis, kind="stable")
+    # NumPy sorts on no more than 32 axes.
+    lines = values.reshape(math.prod(values.shape[:axis]), values.shape[axis], -1)
+    return np.argsort(lines, axis=1, kind="stable").reshape(values.shape)
 
 
 def _fourier(name: str) -> Routine:

@@ -17,6 +17,7 @@ from zyxc.backends.protocol import Backend, Runner
 from zyxc.backends.reference import ReferenceRunner
 from zyxc.egraph import rule_names, rules_digest
 from zyxc.errors import SettingError, ZyxcWarning
+from zyxc.graph.limits import require_node_count
 from zyxc.graph.memory import Contents
 from zyxc.graph.node import form
 from zyxc.graph.ops import LEAVES, VIEWS
@@ -41,6 +42,7 @@ _RUNNERS_KEPT = 4
 
 @interceptable
 def plan_for(program: Program, options: Options) -> Plan:
+    require_node_count(len(program.instructions))
     patterns = registry.in_force()
     if unknown := sorted(options.disable - (names := disableable())):
         raise SettingError(
@@ -163,4 +165,7 @@ def run_once(program: Program, inputs: Sequence[Contents], options: Options) -> 
         runners.popitem(last=False)
     for slot, array in enumerate(inputs):
         runner.bind(slot, array)
-    return runner.run()
+    try:
+        return runner.run()
+    finally:
+        runner.release(len(inputs))

@@ -156,6 +156,9 @@ class _Search:
         self._backend.compile(code for executable in executables for code in executable.codes)
         times = dict(zip(finalists, self._raced(executables), strict=True))
         best = min(times, key=times.__getitem__)
+        if math.isinf(times[best]):  # None could be timed.
+            seconds = self._estimate(best), self._estimate(greedy)
+            return self._finished(best, *seconds, measured=False)
         return self._finished(best, times[best], times.get(greedy), measured=True)
 
     def _raced(self, executables: Sequence[Executable]) -> list[float]:

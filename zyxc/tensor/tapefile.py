@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
-import os
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -92,7 +90,6 @@ def _contents(file: Any, version: int, text: str, checksum: str | None) -> Conte
     arrays = list(_arrays(file, program))
     if checksum != _checksum(text, arrays):
         raise FormatError("its checksum does not match")
-    _require_memory(program)
     may_skip = version >= 2 and tape["may_skip"].boolean()
     output_count = tape["output_count"].integer(int(may_skip), len(program.outputs))
     if may_skip:
@@ -131,18 +128,6 @@ def _arrays(file: Any, program: Program) -> Iterable[Array]:
         if dtype is DType.Bool and array.view(np.uint8).max(initial=0) > 1:
             raise FormatError(f"the tensor {name} holds bytes that are neither true nor false")
         yield copied(array, dtype)
-
-
-def _require_memory(program: Program) -> None:
-    """Planning makes up values for all of these."""
-    ends = [*program.inputs, *(program.instructions[at] for at in program.outputs)]
-    needed = sum(math.prod(each.shape) * each.dtype.itemsize for each in ends)
-    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > present:
-        raise MemoryError(
-            f"The tape's inputs, state and outputs take {needed / 2**30:,.1f} GiB, and this "
-            f"machine has {present / 2**30:,.1f} GiB"
-        )
 
 
 def _checksum(text: str, arrays: Iterable[Array]) -> str:

@@ -14,9 +14,10 @@ from zyxc.backends.cache import writable_root
 from zyxc.backends.executable import Executable
 from zyxc.backends.protocol import Backend, CompileError
 from zyxc.errors import ZyxcError, ZyxcWarning
-from zyxc.graph.ops import Op
+from zyxc.graph.ops import VIEWS, Op
 from zyxc.kernel.lowering import Piece
 from zyxc.kernel.template import Schedule
+from zyxc.machine import usable_memory
 from zyxc.settings import Debug, Settings
 from zyxc.tune import workshop
 from zyxc.tune.bench import forms_of
@@ -31,6 +32,8 @@ from zyxc.tune.workshop import Outcome, Setting
 HANG_SECONDS = 5.0
 PLAN_HANG_SECONDS = 300.0
 _SLOW_TO_INTERPRET = 1 << 24  # elements of one intermediate value
+_MEMORY_SHARE = 0.5
+_BYTES_TO_CHECK_AN_ELEMENT = 32  # several copies, some of them in double precision
 _WORTH_RETIMING = 0.95
 _MEMORY_FAULTS = (Verdict.OUT_OF_BOUNDS, Verdict.CHANGED_INPUT)
 
@@ -47,6 +50,7 @@ class Trials:
 
     def can_try(self, kernel: Tunable) -> bool:
         is_affordable = kernel.is_strict or not _dwarfs_its_arguments(kernel.piece)
+        is_affordable = is_affordable and _fits(_bytes_to_check(kernel.piece))
         return self._has_worker and kernel.key not in self._abandoned and is_affordable
 
     def close(self) -> None:
@@ -82,6 +86,8 @@ class Trials:
 
     def race(self, executables: Sequence[Executable]) -> list[float]:
         def together(runners: Sequence[Executable]) -> list[float] | None:
+            if not _fits(_bytes_to_race(runners)):
+                return None
             try:
                 return WORKER.call(workshop.race, self._setting(PLAN_HANG_SECONDS), runners)
             except (Died, MemoryError):
@@ -198,6 +204,25 @@ def _dwarfs_its_arguments(piece: Piece) -> bool:
     if len(products) < 2 or max(products) < _SLOW_TO_INTERPRET:
         return False
     return max(products) > max(math.prod(x.shape) for forms in forms_of(piece) for x in forms)
+
+
+def _fits(nbytes: int) -> bool:
+    """Whether the worker can take that much without getting the user's process killed."""
+    return nbytes <= _MEMORY_SHARE * usable_memory()
+
+
+def _bytes_to_check(piece: Piece) -> int:
+    stored = (each for each in piece.program.instructions if each.op not in VIEWS)
+    return _BYTES_TO_CHECK_AN_ELEMENT * max(math.prod(each.shape) for each in stored)
+
+
+def _bytes_to_race(executables: Sequence[Executable]) -> int:
+    """They share two copies of the inputs."""
+    inputs, outputs = (
+        sum(place.form.nbytes for place in executables[0].places if place.kind == kind)
+        for kind in ("input", "output")
+    )
+    return 2 * inputs + sum(outputs + each.arena_bytes for each in executables)
 
 
 def _executable(kernel: Tunable, schedule: Schedule) -> Executable:
