@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
+from zyxc.backends.c import loader
 from zyxc.backends.c.support import PRELUDE
 from zyxc.backends.c.toolchain import Toolchain
 from zyxc.backends.cache import Cache
@@ -22,21 +21,8 @@ _HERE = Path(__file__).parent
 _WORTH_A_PROCESS = 6000
 # Kernels arrive vectorized and unrolled, and these passes would only take time.
 _GENERATED_FLAGS = ("-fno-tree-vectorize", "-fno-strict-aliasing", "-Wno-psabi", "-w")
-_DECLARATIONS = """
-void *dlopen(const char *, int);
-void *dlsym(void *, const char *);
-char *dlerror(void);
-"""
 
-
-@functools.cache
-def native() -> tuple[Any, Any]:
-    """cffi's FFI, and the system's loader."""
-    import cffi
-
-    ffi = cffi.FFI()
-    ffi.cdef(_DECLARATIONS)
-    return ffi, ffi.dlopen(None)
+_libraries: dict[str, loader.Library] = {}  # those that this process has loaded, by name
 
 
 def prelude(lanes: int) -> str:
@@ -95,20 +81,33 @@ class Binaries:
         unloaded = [code for code in codes if code.digest not in self._addresses]
         self.compile(unloaded)
         for code in unloaded:
-            self._addresses[code.digest] = _symbol(self._library(code), _symbol_of(code))
+            self._addresses[code.digest] = loader.address(self._loaded(code), _symbol_of(code))
         return [self._addresses[code.digest] for code in codes]
+
+    def _loaded(self, code: Code, attempts: int = 2) -> loader.Library:
+        name = self._library(code)
+        if name in _libraries:
+            return _libraries[name]
+        if found := self._cache.find(name):
+            return _libraries.setdefault(name, loader.load(*found))
+        if not attempts:
+            raise BackendError("binaries keep leaving the cache; set ZYXC_CACHE to another folder")
+        self._whole.pop(name, None)  # It was damaged after it was first looked at.
+        self.compile([code])
+        return self._loaded(code, attempts - 1)
 
     def _key(self, code: Code) -> str:
         content = repr((self._salt, code.source, code.support, code.library))
         return hashlib.sha256(content.encode()).hexdigest()[:32]
 
-    def _library(self, code: Code) -> Path | None:
+    def _library(self, code: Code) -> str:
+        """The name of the library with `code`, or "" if the cache has none."""
         name = code.library or (self._cache.read(self._key(code)) or b"").decode()
         if name and not (name in self._whole and self._whole[name].exists()):
             self._whole.pop(name, None)
             if found := self._cache.find(name):
                 self._whole[name] = found[0]
-        return self._whole.get(name)
+        return name if name in self._whole else ""
 
     def _build(self, batch: Sequence[Code]) -> None:
         flags: tuple[str, ...]
@@ -127,14 +126,3 @@ class Binaries:
 
 def _symbol_of(code: Code) -> str:
     return code.symbol if code.support is None else f"kernel_{code.digest}"
-
-
-def _symbol(library: Path | None, name: str) -> int:
-    ffi, loader = native()
-    last_error = loader.dlerror  # Looking it up afterwards would clear the error.
-    handle = loader.dlopen(bytes(library or Path()), ffi.RTLD_NOW | ffi.RTLD_LOCAL)
-    address = handle and loader.dlsym(handle, name.encode())
-    if not address:
-        reason = ffi.string(last_error()).decode(errors="replace")
-        raise BackendError(f"cannot load the function {name}: {reason}")
-    return int(ffi.cast("uintptr_t", address))

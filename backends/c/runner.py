@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from zyxc.backends.c.binaries import Binaries, native
+from zyxc.backends.c.binaries import Binaries
+from zyxc.backends.c.loader import native
 from zyxc.backends.c.team import lent
 from zyxc.backends.executable import Code, Executable, Place, Step
 from zyxc.backends.host import Host
 from zyxc.backends.protocol import Fenced
 from zyxc.graph.checks import fail
 from zyxc.graph.dtypes import Array, DType, as_dtype
+from zyxc.graph.limits import require_memory
 from zyxc.graph.memory import Contents, allocate, allocator, copied
 from zyxc.graph.ops import Call, Failure
 
@@ -46,6 +48,9 @@ def _pool(binaries: Binaries) -> list[Any]:
 
 class CRunner:
     def __init__(self, executable: Executable, binaries: Binaries) -> None:
+        stride, scratch_bytes = executable.scratch_bytes
+        ends = sum(place.form.nbytes for place in executable.places if place.kind != "arena")
+        require_memory(ends + executable.arena_bytes + scratch_bytes, "a run of this plan")
         codes = executable.codes
         if not _pool_functions:
             binaries.compile([*_pool_codes(), *codes])
@@ -56,7 +61,6 @@ class CRunner:
         ffi, _ = native()
         self._from_buffer = functools.partial(ffi.from_buffer, ffi.typeof("char[]"))
         self._places = places = executable.places
-        stride, scratch_bytes = executable.scratch_bytes
         self._arena = allocate((executable.arena_bytes + scratch_bytes,), DType.U8)
         base = self._arena.ctypes.data
         self._addresses = ffi.new("void *[]", len(places) + 1)

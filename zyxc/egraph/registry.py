@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import threading
 from pathlib import Path
 
 from zyxc.egraph import rulefiles
@@ -10,10 +9,11 @@ from zyxc.egraph.engine import empty_engine
 from zyxc.egraph.patterns import Rewrite
 from zyxc.egraph.proposals import PROPOSALS
 from zyxc.egraph.rulefiles import NAME, RuleFile
+from zyxc.locks import fork_safe_lock
 
 # Replaced whole, so that readers need no lock.
 _added: tuple[RuleFile | Rewrite, ...] = ()
-_changing = threading.Lock()
+_changing = fork_safe_lock()
 
 
 def add_rules(rules: RuleFile | Rewrite) -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import threading
 import warnings
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
 
 from zyxc.errors import TapeError, ZyxcWarning
 from zyxc.graph.node import ancestors
+from zyxc.locks import fork_safe_lock
 from zyxc.tensor import eager
 from zyxc.tensor.handle import node_of
 from zyxc.tensor.jit import jit
@@ -36,7 +36,7 @@ class Plans:
         self._compile = jit(**options)
         self._settings: set[str] = set()  # the inputs that are specialized by value
         self._plans: dict[Hashable, _Function] = {}  # the one used longest ago comes first
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
 
     def __deepcopy__(self, memo: object) -> Plans:
         return Plans(**self._options)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
-import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +13,7 @@ from zyxc.egraph import Pattern
 from zyxc.errors import ZyxcWarning
 from zyxc.graph.program import Program
 from zyxc.kernel.template import Schedule
+from zyxc.locks import fork_safe_lock
 from zyxc.plan.plugins import Plugin, plugins
 from zyxc.tune.tunable import Tunable
 
@@ -65,14 +64,10 @@ class _Registry:
         self.entries: tuple[Registered, ...] = ()
         self.has_plugins = False
         self.loading: Plugin | None = None
-        self.renew_lock()
-
-    def renew_lock(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = fork_safe_lock()
 
 
 _registry = _Registry()
-os.register_at_fork(after_in_child=_registry.renew_lock)
 
 
 def add(entry: Registered) -> None:

@@ -13,6 +13,8 @@ import time
 from collections.abc import Callable, Generator
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
+from zyxc import interrupts
+
 T = TypeVar("T")
 
 # Seconds between polls. Each takes a core from a kernel, which pays only to keep a network busy.
@@ -77,6 +79,7 @@ class Progress:
         began = time.monotonic()
         with self._polling:
             while (first := self._advance()) and not job.is_done:
+                interrupts.deliver()
                 waited = min(first.idle_seconds, time.monotonic() - began)
                 if waited < _SPIN_SECONDS:
                     os.sched_yield()

@@ -13,9 +13,11 @@ import numpy as np
 
 from zyxc.errors import TapeError, ZyxcError
 from zyxc.graph import build
+from zyxc.graph.checks import ERRORS
 from zyxc.graph.collectives import is_collective
 from zyxc.graph.dtypes import Array
 from zyxc.graph.interpreter import interpret
+from zyxc.graph.limits import require_memory
 from zyxc.graph.memory import Contents, Resident
 from zyxc.graph.node import Node, ancestors
 from zyxc.graph.ops import LEAVES, MARKERS, VIEWS, Op
@@ -30,8 +32,11 @@ _WORTH_COMPILING = 1 << 22
 _MULTIPLY_ADDS_PER_OPERATION = 32
 _PASS_ON = VIEWS | MARKERS
 _COST_NOTHING = LEAVES | _PASS_ON
+# A kernel computes only the elements of these that it reads.
+_STORED_BY_NUMPY = frozenset({Op.IOTA, Op.PAD, Op.CONCAT})
+_STORES_PER_OPERATION = 16
 
-# Held while a replay updates state in place, and by whoever is about to read state.
+# Held while a replay updates state in place, and by whoever reads or assigns what may be state.
 state_lock = threading.RLock()
 os.register_at_fork(
     before=state_lock.acquire,
@@ -131,14 +136,15 @@ def realize(cells: Sequence[Cell]) -> None:
         others = [cell for cell in _current(_waiting.single, passed) if _has_work(cell._node)]
         others += _current(_waiting.groups, passed)
         if not {cell._node for cell in others} <= {*wanted}:
-            # A failed check in a value that nobody asked for must not surface here.
-            with contextlib.suppress(ZyxcError, IndexError, ValueError, ZeroDivisionError):
+            # What goes wrong with a value that nobody asked for must not surface here.
+            with contextlib.suppress(ZyxcError, MemoryError, *ERRORS.values()):
                 _compute([*wanted, *(cell._node for cell in others)], is_optional=True)
         _compute(wanted)
-    for cell in (*cells, *others):
-        node = cell._node
-        if node.value is not None and node.op is not Op.DATA and not on_open_tape(node):
-            repoint(cell, build.data(node.value, node.device))
+    with state_lock:
+        for cell in (*cells, *others):
+            node = cell._node
+            if node.value is not None and node.op is not Op.DATA and not on_open_tape(node):
+                repoint(cell, build.data(node.value, node.device))
 
 
 def exchange(alongside: Sequence[Cell] = ()) -> None:
@@ -184,6 +190,7 @@ def _compute(nodes: Iterable[Node], is_optional: bool = False) -> None:
     results: Sequence[Contents]
     fetched = sum(each.nbytes for each in inputs if isinstance(each, Resident))
     if sum(map(_operations, history)) + fetched < _WORTH_COMPILING:
+        require_memory(sum(node.nbytes for node in wanted), "the values asked for")
         results = interpret(program, list(map(np.asarray, inputs)))
     else:
         device = next((node.device for node in wanted if node.device), None)
@@ -210,8 +217,10 @@ def take_collectives(needed: Sequence[Node]) -> list[Node]:
 
 
 def _operations(node: Node) -> int:
-    if node.op in _COST_NOTHING or node.value is not None:
+    if node.value is not None:
         return 0
+    if node.op in _COST_NOTHING:
+        return node.size // _STORES_PER_OPERATION if node.op in _STORED_BY_NUMPY else 0
     if isinstance(node.attr, Inline):
         return node.size * len(node.attr.body.instructions)
     if node.op is Op.CONTRACT:

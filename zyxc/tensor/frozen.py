@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 import warnings
 from collections.abc import Sequence
 from operator import attrgetter, call
@@ -19,6 +18,8 @@ from zyxc.graph import build
 from zyxc.graph.dtypes import Array, as_dtype
 from zyxc.graph.memory import copied
 from zyxc.graph.node import Node, form, substitute
+from zyxc.interrupts import uninterrupted
+from zyxc.locks import fork_safe_lock
 from zyxc.plan import Options, Plan, plan_for
 from zyxc.tensor import eager, tapefile
 from zyxc.tensor.handle import Handle, assign, node_of, view_of
@@ -60,7 +61,9 @@ class FrozenTape:
         # from overwriting it, so a new value means a new node.
         self._held: list[Node | None] = [None] * len(trace.held)
         self._state: list[Node | None] = [None] * len(trace.state)
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
+        # C changes all the state in one native call. Elsewhere, Ctrl-C could come between changes.
+        self._is_atomic = not trace.written and (not trace.state or self.plan.device == "c")
 
     def explain(self) -> str:
         """The plan, kernel by kernel, and how it was chosen."""
@@ -85,13 +88,10 @@ class FrozenTape:
 
     def replay(self, inputs: Sequence[Tensor | Array] = ()) -> list[Tensor]:
         """Run the step on new inputs, advance its state, and return its outputs."""
-        outputs = self._run(inputs)
-        for cell in self._trace.written[::-1]:
-            assign(cell, outputs.pop()._node)
-        return outputs
+        return self._run(inputs, self._trace.written)
 
-    def _run(self, inputs: Sequence[Tensor | Array]) -> list[Tensor]:
-        """The outputs, then the values for the trace's `written` tensors."""
+    def _run(self, inputs: Sequence[Tensor | Array], written: Sequence[Cell]) -> list[Tensor]:
+        """`replay`, with a tensor to assign in place of each of the trace's `written` ones."""
         if not isinstance(inputs, (list, tuple)):
             raise DTypeError(
                 f"replay takes a list of inputs, got {type(inputs).__name__}; write replay([x])"
@@ -103,7 +103,7 @@ class FrozenTape:
                 "`inputs=` of freeze chooses them"
             )
         if thread.open:
-            return self._record(inputs)
+            return _assigned(self._record(inputs), written)
         runner, nodes = self._runner, []
         with self._lock:
             for slot, expected in enumerate(self._inputs):
@@ -115,7 +115,7 @@ class FrozenTape:
                 if node.shape != expected.shape or node.dtype is not expected.dtype:
                     raise _mismatch(slot, expected, value)
                 if (array := node.value) is None:
-                    array = build.stored(node := value.realize()._node)
+                    (array,) = eager.stored_values([node := value.realize()._node])
                 runner.bind(slot, array)
                 nodes.append(node)  # Holding it stops this run from overwriting its own input.
             with eager.state_lock:
@@ -125,14 +125,20 @@ class FrozenTape:
                     is_bound = list(map(_current_node, self._trace.state)) == self._state
                     if not is_bound or max(_holders(self._state)) > _UNSHARED:
                         self._take_over_state()
-                    results = runner.run()
-            if not self._state:
-                results = runner.run()
-            runner.release(len(inputs))
-        outputs = list(map(view_of, map(call, self._makers, results)))
+                if not self._is_atomic:
+                    outputs = uninterrupted(self._step, written)
+                elif self._state:
+                    outputs = self._step(written)
+            if self._is_atomic and not self._state:
+                outputs = self._step(written)
         if self._trace.may_skip and outputs.pop(self._trace.output_count - 1).item():
             warnings.warn(_SKIPPED, ZyxcWarning, stacklevel=3)
         return outputs
+
+    def _step(self, written: Sequence[Cell]) -> list[Tensor]:
+        outputs = list(map(view_of, map(call, self._makers, self._runner.run())))
+        self._runner.release(len(self._inputs))
+        return _assigned(outputs, written) if written else outputs
 
     def _bind_held(self) -> None:
         held = self._trace.held
@@ -140,6 +146,7 @@ class FrozenTape:
         for at, node in enumerate(map(_current_node, held)):
             if node is not self._held[at]:
                 slot = len(self._inputs) + len(self._state) + at
+                self._held[at] = None  # in case of an interrupt
                 self._runner.bind(slot, build.stored(node))
                 self._held[at] = node
 
@@ -149,6 +156,7 @@ class FrozenTape:
         eager.realize(state)
         for at, (cell, holders) in enumerate(zip(state, _holders(self._state), strict=True)):
             if cell._node is not self._state[at] or holders > _UNSHARED:
+                self._state[at] = None  # in case of an interrupt
                 array = self._runner.owned(build.stored(cell._node))
                 self._runner.bind(len(self._inputs) + at, array)
                 repoint(cell, build.data(array, cell._node.device))
@@ -170,11 +178,17 @@ class FrozenTape:
             note_collective(copies.pop(0))
         results = [view_of(build.alias(node)) for node in copies]
         note_op(thread.open)
-        for cell in reversed(trace.state):
-            assign(cell, results.pop()._node)
+        _assigned(results, trace.state)
         if trace.may_skip:
             del results[trace.output_count - 1]
         return results
+
+
+def _assigned(values: list[Tensor], written: Sequence[Cell]) -> list[Tensor]:
+    """What is left of `values` after the last ones have gone to the `written` tensors."""
+    for cell in reversed(written):
+        assign(cell, values.pop()._node)
+    return values
 
 
 def _conforming(slot: int, expected: Node, value: Any) -> Array:

@@ -124,10 +124,7 @@ class Handle(Cell):
     def _read(self, extract: Callable[[Array], T]) -> T:
         if thread.open:
             note_read(node_of(self))
-        if self._node.op is not _DATA:
-            eager.realize([self])
-        with eager.state_lock:
-            return extract(build.contents(self._node))
+        return _extracted(self, extract)
 
     def __bool__(self) -> bool:
         if self._node.size != 1:
@@ -220,7 +217,8 @@ def assign(tensor: Cell, node: Node) -> None:
         repoint(tensor, build.alias(node))
         note_op(recordings)
     else:
-        repoint(tensor, node)
+        with eager.state_lock:
+            repoint(tensor, node)
         eager.defer(tensor)
 
 
@@ -259,10 +257,17 @@ def from_array(array: Contents, device: str | None = None) -> Tensor:
 
 def value_of(tensor: Cell) -> Array:
     """A copy of the value, for a use that no replay depends on: it is not noted as a read."""
-    eager.realize([tensor])
-    node = tensor._node
+    return _extracted(tensor, np.ndarray.copy)
+
+
+def _extracted(tensor: Cell, extract: Callable[[Array], T]) -> T:
+    """`extract` of the value, which another thread may be replaying into or assigning."""
     with eager.state_lock:
-        return build.contents(node).copy()
+        if tensor._node.op is _DATA:
+            return extract(build.contents(tensor._node))
+    eager.realize([tensor])
+    node = tensor._node  # No replay overwrites a node that is held.
+    return extract(*eager.arrays_of([node]))
 
 
 def peek(tensor: Cell) -> Array | None:

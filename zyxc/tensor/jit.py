@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import gc
-import threading
 import types
 import warnings
 import weakref
@@ -14,9 +13,10 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeAlias, TypeVar, o
 
 from zyxc.errors import DTypeError, ZyxcWarning
 from zyxc.graph.node import Node
+from zyxc.locks import fork_safe_lock
 from zyxc.plan import Options
 from zyxc.tensor.frozen import FrozenTape
-from zyxc.tensor.handle import assign, node_of, view_of
+from zyxc.tensor.handle import node_of, view_of
 from zyxc.tensor.outline import Outline, filled, outline_of, outline_of_call, require_plain
 from zyxc.tensor.recording import Cell, Recording, thread
 from zyxc.tensor.trace import close
@@ -82,10 +82,8 @@ class _Version:
     def call(self, tensors: list[Tensor]) -> Any:
         pinned = self.pinned
         inputs = [t for at, t in enumerate(tensors) if at not in pinned] if pinned else tensors
-        outputs = self.frozen._run(inputs)
-        for target in self.targets[::-1]:
-            assign(tensors[target] if isinstance(target, int) else target, outputs.pop()._node)
-        return filled(self.result, outputs)
+        written = [tensors[each] if isinstance(each, int) else each for each in self.targets]
+        return filled(self.result, self.frozen._run(inputs, written))
 
 
 class Jitted(Generic[P, R]):
@@ -100,7 +98,7 @@ class Jitted(Generic[P, R]):
         self._versions: dict[_Arguments, list[_Version]] = {}
         self._set_up: set[_Arguments] = set()  # whose last trace made state, and was used only once
         # While it is traced, the function's state points at values that are yet to be rolled back.
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., R]:
         return self if instance is None else types.MethodType(self, instance)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import threading
-
 from zyxc import settings
 from zyxc.backends.c.backend import CBackend
 from zyxc.backends.devices import backend_for, canonical_device
@@ -14,6 +12,7 @@ from zyxc.custom.kernel.tunable import OnBackend
 from zyxc.errors import DTypeError, ShapeError, TapeError
 from zyxc.graph.node import form
 from zyxc.kernel.template import Schedule
+from zyxc.locks import fork_safe_lock
 from zyxc.tensor import eager
 from zyxc.tensor.handle import from_array
 from zyxc.tensor.recording import thread
@@ -32,7 +31,7 @@ class Compiled:
     def __init__(self, kernel: Portable, schedule: Schedule | None = None) -> None:
         self._kernel, self._schedule, self._inputs = kernel, schedule, kernel.inputs
         self._runners: dict[str, Runner] = {}
-        self._running = threading.Lock()
+        self._running = fork_safe_lock()
         self._runner(None)
 
     def _runner(self, device: str | None) -> Runner:
