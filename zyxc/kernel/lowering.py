@@ -83,6 +83,8 @@ class Lowered:
     def may_overwrite(self, input_slot: int, output_slot: int) -> bool:
         """Whether an output can share an input's memory: each element is read just as it goes."""
         source, target = self.arguments[input_slot], self.arguments[output_slot]
+        if source.size != target.size:  # A device may have to declare the two as one array.
+            return False
         first, *later = self.computations
         written = next(out.target for out in first.outputs if out.target.buffer is target)
         # A template may read a fold's operands at any time, or more than once.

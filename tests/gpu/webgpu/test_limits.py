@@ -90,6 +90,15 @@ def test_an_updated_tensor_is_bound_once(restrict, monkeypatch):
     assert [len({*each}) for each in bound] == list(map(len, bound)) == [2] * len(states)
 
 
+@pytest.mark.parametrize("kept", [30, 32])
+def test_an_update_may_keep_the_start_of_a_tensor(kept):
+    state, news = Tensor(np.arange(64, dtype=np.float32)), Tensor.ones(64 - kept).realize()
+    with Tape() as tape:
+        state.assign(Tensor.cat([state[:kept], news]) + 1)
+        tape.freeze([]).replay([])
+    assert state.tolist() == [*range(1, kept + 1), *[2] * (64 - kept)]
+
+
 def test_groups_spill_into_a_second_dimension(restrict):
     restrict(groups_across=7)
     frozen = assert_like_the_reference(lambda x: [x.softmax(-1)], normal((1013, 70)))
