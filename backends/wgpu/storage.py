@@ -106,11 +106,8 @@ class Storage:
             return f"{self.type(dtype, access.width)}({', '.join(lanes)})"
         if not self._is_packed(buffer):
             return self._element(buffer, index // access.width)
-        at, field = (
-            self._subscript(index // (WORD_BYTES // dtype.itemsize)),
-            self._field(buffer, index),
-        )
-        word = f"{self._names[buffer]}_word({at})"
+        at = self._subscript(index // (WORD_BYTES // dtype.itemsize))
+        word, field = f"{self._names[buffer]}_word({at})", self._field(buffer, index)
         if dtype is DType.Bool:
             return f"extractBits({word}, {field}) != 0u"
         return f"extractBits({self._scalars.type(dtype)}({word}), {field})"

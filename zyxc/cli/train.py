@@ -43,7 +43,7 @@ def train(
     ] = Model.MLP,
     device: Annotated[
         str | None,
-        Option(metavar="NAME", help="c or reference.", show_default="ZYXC_BACKEND, or c"),
+        Option(metavar="NAME", help="Where to run.", show_default="ZYXC_BACKEND, or the best"),
     ] = None,
     tui: Annotated[bool, Option("--tui", help="Draw live curves, if on a terminal.")] = False,
     epochs: Annotated[int, Option(min=1, help="Passes over the training images.")] = 15,

@@ -165,8 +165,6 @@ class Trials:
         try:
             setting = self._setting(HANG_SECONDS)
             return WORKER.call(workshop.trial, setting, *subject, executable, incumbent)
-        except CompileError as error:  # A GPU learns only now whether the arguments suit it.
-            return Outcome(Verdict.UNCOMPILED, str(error))
         except Died as died:
             if died.was_killed:
                 raise

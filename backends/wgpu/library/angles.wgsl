@@ -5,7 +5,8 @@ fn two_over_pi_T(place: i32) -> u32 {
   var words = TWO_OVER_PI;
   let start = u32(place + 24);
   let shift = start % 32u;
-  return ((words[start / 32u] << shift) | ((words[start / 32u + 1u] >> 1u) >> (31u - shift))) >> 24u;
+  let following = (words[start / 32u + 1u] >> 1u) >> (31u - shift);
+  return ((words[start / 32u] << shift) | following) >> 24u;
 }
 
 // Long multiplication by 2 / pi, a byte at a time, leaving out whatever only adds whole turns.
@@ -62,7 +63,8 @@ fn tan_T(x: T) -> T {
 fn shallow_angle_T(slope: T) -> T {
   let is_turned = slope > 0.41421356;
   let t = select(slope, (slope - 1.0) / (slope + 1.0), is_turned);
-  return hidden_T(t + t * (t * t * atan_series_T(t * t))) + select(T(0), T(0.5 * HALF_PI), is_turned);
+  let angle = hidden_T(t + t * (t * t * atan_series_T(t * t)));
+  return angle + select(T(0), T(0.5 * HALF_PI), is_turned);
 }
 
 fn atan2_T(y: T, x: T) -> T {

@@ -156,7 +156,8 @@ fn erfc_from_one_T(x: T) -> T {
 
 fn erf_T(x: T) -> T {
   let size = abs_T(x);
-  return signed_as_T(select(erf_below_one_T(size), 1.0 - erfc_from_one_T(size), le_T(1.0, size)), x);
+  let found = select(erf_below_one_T(size), 1.0 - erfc_from_one_T(size), le_T(1.0, size));
+  return signed_as_T(found, x);
 }
 
 fn erfc_T(x: T) -> T {
