@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from zyxc.backends.c.support import PRELUDE
 from zyxc.backends.c.toolchain import Toolchain
 from zyxc.backends.cache import Cache
 from zyxc.backends.executable import Code
+from zyxc.backends.joining import joined
 from zyxc.errors import BackendError
 from zyxc.settings import Settings
 
@@ -29,13 +30,6 @@ def prelude(lanes: int) -> str:
     """What comes first in any file of generated code."""
     headers = ((_HERE / name).read_text() for name in ("vector.h", "functions.h", "narrow.h"))
     return "\n".join([f"#define ZX_LANES {lanes}", *headers, PRELUDE])
-
-
-def joined(codes: Mapping[str, Code]) -> str:
-    """Generated functions under the given names, after the definitions that they share."""
-    support = dict.fromkeys(text for code in codes.values() for text in code.support or ())
-    functions = (code.source.replace(code.symbol, name, 1) for name, code in codes.items())
-    return "\n".join([*support, *functions])
 
 
 class Binaries:

@@ -77,10 +77,11 @@ class ScalarC(GpuPrinter):
 
     def index(self, index: Index) -> str:
         text, kind = super().index(index), self.index_type
-        if "zx_clamp" in text:
-            clamp = "return x < low ? low : x > high ? high : x;"
-            self.function(kind, "zx_clamp", f"{kind} x, {kind} low, {kind} high", clamp)
-        return text
+        if "zx_clamp" not in text:
+            return text
+        body = "return x < low ? low : x > high ? high : x;"
+        name = self.function(kind, f"clamp_{kind}", f"{kind} x, {kind} low, {kind} high", body)
+        return text.replace("zx_clamp", name)
 
     def loop_header(self, loop: Loop) -> list[str]:
         if loop.kind in (Kind.GROUP, Kind.THREAD):

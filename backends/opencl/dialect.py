@@ -6,6 +6,7 @@ from dataclasses import replace
 from zyxc.backends.gpu.printer import ENTRY_POINT
 from zyxc.backends.gpu.scalar_c import ScalarC, held_as, stored_as
 from zyxc.graph.dtypes import DType
+from zyxc.graph.ops import Op
 from zyxc.kernel.loops import Access, Barrier, Buffer, Define, Function, Space, Value, walk
 
 _TYPES = {"f32": "float", "f64": "double"} | {
@@ -19,6 +20,14 @@ _PRELUDE = """#pragma OPENCL FP_CONTRACT OFF
 typedef double f64;
 #endif
 """ + " ".join(f"typedef {c} {name};" for name, c in _TYPES.items() if name != "f64")
+
+# From here on the right value is 1. A driver may stay an ulp short, which gradients magnify.
+_SATURATION = {
+    (Op.TANH, DType.F32): "9.02f",
+    (Op.TANH, DType.F64): "19.1",
+    (Op.ERF, DType.F32): "3.92f",
+    (Op.ERF, DType.F64): "5.93",
+}
 
 
 class OpenCLPrinter(ScalarC):
@@ -42,6 +51,12 @@ class OpenCLPrinter(ScalarC):
     def type(self, value: Value) -> str:
         name = held_as(value.dtype)
         return name if value.lanes == 1 else f"{_TYPES[name]}{value.lanes}"
+
+    def _operation(self, op: Op, dtype: DType, names: list[str]) -> str:
+        text = super()._operation(op, dtype, names)
+        if edge := _SATURATION.get((op, dtype)):
+            return f"{names[0]} > {edge} ? 1 : {names[0]} < -{edge} ? -1 : {text}"
+        return text
 
     def barrier(self) -> str:
         return "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,8 @@ import pyopencl as cl
 
 from zyxc.backends.cache import Cache
 from zyxc.backends.executable import Code
-from zyxc.backends.gpu.driver import Adapter, Launch, OutOfMemory, Region
+from zyxc.backends.gpu.driver import Adapter, Launch, OutOfMemory
+from zyxc.backends.joining import joined
 from zyxc.backends.opencl.dialect import OpenCLPrinter
 from zyxc.backends.protocol import CompileError, DeviceLost
 from zyxc.errors import BackendError
@@ -22,6 +23,7 @@ from zyxc.kernel.gpu.target import GpuTarget
 
 # A CPU's driver allows far more, but a schedule that is tested on one should fit a GPU.
 _MOST_GROUP_THREADS, _MOST_GROUP_BYTES = 1024, 64 << 10
+_FEW_KERNELS, _KERNELS_IN_A_PROGRAM = 8, 64
 _SPIRV_MAGIC = b"\x03\x02\x23\x07"
 _OUT_OF_MEMORY = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
@@ -78,13 +80,21 @@ def _reported() -> Iterator[None]:
         ) from None
 
 
+@contextmanager
+def _blaming_the_code() -> Iterator[None]:
+    try:
+        yield
+    except cl.Error as error:
+        raise CompileError(f"OpenCL could not compile a kernel: {error}") from None
+
+
 class OpenCLDriver:
     def __init__(self, device: cl.Device) -> None:
         self._device = device
         self._context = cl.Context([device])
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         self.queue = cl.CommandQueue(self._context, properties=profiling)
-        self._programs: dict[str, cl.Program] = {}
+        self._entries: dict[str, tuple[cl.Program, str]] = {}  # by the digest of the code
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else []
         self.description = _adapter(device).description
@@ -122,40 +132,46 @@ class OpenCLDriver:
 
     def compile(self, codes: Sequence[Code], cache: Cache) -> None:
         """Drivers keep their own binaries, or else pyopencl does."""
-        for code in codes:
-            if code.digest not in self._programs:
-                try:
-                    self._programs[code.digest] = self._built(code, cache)
-                except cl.Error as error:
-                    raise CompileError(f"OpenCL could not build {code.symbol}: {error}") from None
-                if code.support is not None:
-                    self._warm_up(code)
+        missing = {code.digest: code for code in codes if code.digest not in self._entries}.values()
+        generated = [code for code in missing if code.support is not None]
+        # A build has a fixed cost. A few trials go one by one, so the worker finds them cached.
+        size = _KERNELS_IN_A_PROGRAM if len(generated) > _FEW_KERNELS else 1
+        for start in range(0, len(generated), size):
+            named = {f"kernel_{code.digest}": code for code in generated[start : start + size]}
+            self._build(cl.Program(self._context, joined(named)), named)
+        for code in missing:
+            if code.support is None:
+                self._build(self._users_program(code, cache), {code.symbol: code})
 
-    def _built(self, code: Code, cache: Cache) -> cl.Program:
-        if code.library is None:
-            program = cl.Program(self._context, "\n".join([*(code.support or ()), code.source]))
-        elif (binary := cache.read(code.library)) is None:
+    def _users_program(self, code: Code, cache: Cache) -> cl.Program:
+        binary = None if code.library is None else cache.read(code.library)
+        if code.library and binary is None:
             raise BackendError(f"the binary of {code.symbol} has left the cache; freeze again")
-        elif binary.startswith(_SPIRV_MAGIC):
-            program = cl.Program(self._context, binary)
-        else:
-            program = cl.Program(self._context, [self._device], [binary])
-        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            program.build(self._options)
-        cl.Kernel(program, code.symbol)  # It fails if there is no such entry point.
-        return program
+        with _blaming_the_code():
+            if binary is None or binary.startswith(_SPIRV_MAGIC):
+                return cl.Program(self._context, binary or code.source)
+            return cl.Program(self._context, [self._device], [binary])
 
-    def _warm_up(self, code: Code) -> None:
-        """Some drivers finish compiling at the first launch, so here is one that is halted."""
-        with _reported():
-            flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-            halt = Region(cl.Buffer(self._context, flags, hostbuf=np.ones(64, np.int32)), 0, 256)
-            count = self.kernel(code).num_args
-            if code.group_shape != (1,):  # The kernel of a check has a halt that it writes.
-                self.batch([Launch(code, (halt,) * count)]).seconds(1)
+    def _build(self, program: cl.Program, named: Mapping[str, Code]) -> None:
+        with _blaming_the_code():
+            with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+                program.build(self._options)
+            for name, code in named.items():
+                kernel = cl.Kernel(program, name)
+                if code.support is not None:
+                    self._launch_halted(kernel, code)
+                self._entries[code.digest] = program, name
+
+    def _launch_halted(self, kernel: cl.Kernel, code: Code) -> None:
+        """Some drivers finish compiling at the first launch, or only then find it too large."""
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+        halt = cl.Buffer(self._context, flags, hostbuf=np.ones(1, np.int32))
+        for position in range(kernel.num_args):
+            kernel.set_arg(position, halt)
+        cl.enqueue_nd_range_kernel(self.queue, kernel, *_sizes(code)).wait()
 
     def kernel(self, code: Code) -> cl.Kernel:
-        return cl.Kernel(self._programs[code.digest], code.symbol)
+        return cl.Kernel(*self._entries[code.digest])
 
     def batch(self, launches: Sequence[Launch]) -> _Batch:
         with _reported():

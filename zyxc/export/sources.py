@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from zyxc.backends.c.binaries import joined, prelude
+from zyxc.backends.c.binaries import prelude
 from zyxc.backends.executable import Code, Executable, Form, Step
+from zyxc.backends.joining import joined
 from zyxc.export import text, weights
 from zyxc.export.processor import Processor
 from zyxc.graph.node import form

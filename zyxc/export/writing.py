@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from zyxc.backends.c.backend import CBackend
-from zyxc.backends.c.binaries import joined
 from zyxc.backends.c.toolchain import find_toolchain
+from zyxc.backends.joining import joined
 from zyxc.backends.protocol import CompileError
 from zyxc.errors import BackendError
 from zyxc.export import weights
