@@ -188,6 +188,7 @@ def test_a_users_faulty_kernel_is_reported_and_harms_nothing(cuda):
 
 @pytest.fixture
 def with_cublas(cuda, request, monkeypatch):
+    """Gives the emulator's cuBLAS, which takes products of any size, or None on a real GPU."""
     if cuda:
         if not cublas._library():
             unavailable("needs nvidia-cublas")
@@ -195,18 +196,13 @@ def with_cublas(cuda, request, monkeypatch):
         return
     library = request.getfixturevalue("emulated").cublas
     before = registry.in_force()
-    others = [each for each in before if each.name.startswith("cublas")]
-    for entry in others:
-        registry.remove(entry)
     monkeypatch.setattr(cublas, "_library", lambda: library.path)
     monkeypatch.setattr(cublas, "is_worth_a_call", lambda match: True)
     cublas.register()
     yield library
     for entry in registry.in_force():
-        if entry.name.startswith("cublas"):
+        if entry not in before:
             registry.remove(entry)
-    for entry in others:
-        registry.add(entry)
 
 
 def test_cublas(with_cublas, monkeypatch):

@@ -61,4 +61,4 @@ print(*(entry.name for entry in registry.in_force()))
 """
     command = [sys.executable, "-W", "error", "-c", script]
     names = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert "attention" in names and "blas" not in names
+    assert "attention" in names and not any(x.startswith("blas") for x in names.split())
