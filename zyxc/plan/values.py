@@ -33,7 +33,7 @@ class Values:
         row_major: Iterable[Node] = (),
     ) -> None:
         self.results = [value for value in dict.fromkeys(results) if value.size]
-        self.other_forms = alternatives.other_forms
+        self.other_forms = dict(alternatives.other_forms)
         self.fusible = alternatives.fusible
         self.needed = set(ancestors(self.results))
         self.users: dict[Node, list[Node]] = {value: [] for value in alternatives.values}
@@ -59,6 +59,7 @@ class Values:
                 source in self.steady or source in self.free for source in value.inputs
             ):
                 self.steady.add(value)
+        self._close_steady(alternatives.values)
         self.layouts = choose_layouts(alternatives.values, plain, pinned)
         self._products = collections.Counter(
             (value.attr, side, operand)
@@ -70,6 +71,15 @@ class Values:
         needed = [value for value in alternatives.values if value in self.needed]
         self.siblings = find_siblings(needed, self.users, self._is_result, self.free)
         self.later_siblings = {value for later in self.siblings.values() for value in later}
+
+    def _close_steady(self, values: Sequence[Node]) -> None:
+        """Setups run before any other step, so steady values may be made of steady ones only."""
+        known = self.steady | self.free
+        for value in filter(self.steady.__contains__, reversed(values)):
+            forms = self.other_forms.pop(value, [])
+            if forms := [form for form in forms if known.issuperset(form.inputs)]:
+                self.other_forms[value] = forms
+            self.steady.update(source for form in (value, *forms) for source in form.inputs)
 
     def reused_by(self, product: Node) -> set[Node]:
         """What `product` reads just as many others do, like the weights of an unrolled loop."""
