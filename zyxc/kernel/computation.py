@@ -129,8 +129,8 @@ class Computation:
 
     @functools.cached_property
     def expressions(self) -> list[Expression]:
-        """Everything that the outputs are computed from, operands first."""
-        return walk(output.value for output in self.outputs)
+        """Everything that the outputs and their places are computed from, operands first."""
+        return walk(part for target, value in self.outputs for part in (value, *target.parts))
 
     @functools.cached_property
     def folds(self) -> list[Fold]:
