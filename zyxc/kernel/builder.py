@@ -148,6 +148,8 @@ class Builder:
 
     def bind(self, value: Value, extent: int) -> Index:
         """An integer scalar as an index, clamped into `range(extent)`."""
+        if value.dtype is DType.U64:  # As an I64, a huge one would be negative.
+            value = self.apply(Op.MIN, value, self.constant(extent - 1, DType.U64))
         wide = self.cast(value, DType.I64)
         wide = self.apply(Op.MAX, wide, self.constant(0, DType.I64))
         return self._bound(self.apply(Op.MIN, wide, self.constant(extent - 1, DType.I64)), extent)
