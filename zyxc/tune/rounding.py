@@ -51,6 +51,11 @@ class _Ball(NamedTuple):
     def magnitude(self) -> Array:
         return np.asarray(np.nan_to_num(np.abs(self.wide), nan=0, posinf=0))
 
+    @property
+    def may_be_zero(self) -> Array:
+        """Where rounding decides whether it is, and so decides its sign."""
+        return np.asarray((self.radius > 0) & (self.radius >= self.magnitude))
+
 
 def radii(program: Program, inputs: Sequence[Array]) -> list[Array]:
     """The radius of each of the program's outputs. It costs many runs of the interpreter."""
@@ -156,7 +161,9 @@ def _elementwise(
     epsilon, smallest, _ = Limits.of(dtype)
     # F64 has nothing wider to compare with, so there a result counts as exact if it is short.
     rounded = value.astype(np.float32) if dtype is DType.F64 else value
-    is_exact = (radius == 0) & (precise == rounded) & (op not in _APPROXIMATE)
+    is_exact = (radius == 0) & (precise == rounded)
+    if op in _APPROXIMATE:  # These have to get only a zero right, where it comes from one.
+        is_exact &= (precise == 0) & (centres[0] == 0)
     ulps = _FUNCTION_ULPS if op in _APPROXIMATE and not dtype.is_half else 1
     rounding = np.where(
         is_exact | ~np.isfinite(precise), 0, ulps * epsilon * abs(precise) + smallest
@@ -165,8 +172,10 @@ def _elementwise(
 
 
 def _distance(a: Array, b: Array) -> Array:
+    """The two zeros are as near as different values can be."""
     a, b = a.astype(np.float64), b.astype(np.float64)
-    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.abs(a - b))
+    by_sign = (np.signbit(a) != np.signbit(b)) * math.ulp(0.0)
+    return np.where(np.isnan(a) & np.isnan(b), 0, np.where(a == b, by_sign, np.abs(a - b)))
 
 
 def _is_singular(instruction: Instruction, centres: list[Array], operands: list[_Ball]) -> Array:
@@ -178,6 +187,8 @@ def _is_singular(instruction: Instruction, centres: list[Array], operands: list[
         return np.asarray(~((centres[0] > lowest) & (centres[0] < 2.0**63)))
     if op in (Op.EQ, Op.NE):
         gap = centres[0] - centres[1]
+    elif op is Op.CAST and instruction.dtype is DType.Bool:
+        gap = centres[0]
     elif op in (Op.SIN, Op.COS):
         return np.asarray(spread > 0.1)
     elif op is Op.TAN:
@@ -203,6 +214,11 @@ def _folded(instruction: Instruction, value: Array, operands: list[_Ball]) -> Ar
     if op is Op.CONTRACT:
         left, right = (term.radius for term in terms)
         carried = total(left, sizes[1] + right) + total(sizes[0], right)
+        if not np.isfinite(value).all():  # An infinity times what may have either sign, or none.
+            infinite = [np.isinf(term.wide) * 1.0 for term in terms]
+            doubtful = [term.may_be_zero * 1.0 for term in terms]
+            meetings = total(doubtful[0], infinite[1]) + total(infinite[0], doubtful[1])
+            carried = carried + _unknown(meetings > 0)
     else:
         carried = total(*(term.radius for term in terms))
     if op is Op.SCATTER:
@@ -222,7 +238,7 @@ def _folded(instruction: Instruction, value: Array, operands: list[_Ball]) -> Ar
         logarithms = np.log(np.where(sizes[0] > 0, sizes[0], 1))
         reach = np.maximum(total(logarithms.clip(min=0)), total((-logarithms).clip(min=0)))
         relative = total(np.where(terms[0].radius > 0, terms[0].radius / sizes[0], 0))
-        may_leave_range = _unknown(reach > 0.95 * math.log(largest))
+        may_leave_range = _unknown((reach > 0.95 * math.log(largest)) | (relative >= 1))
         return np.asarray(
             size * np.expm1(relative + count * epsilon) + last_rounding + may_leave_range
         )
