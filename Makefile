@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test fuzz lint bench gpu
 
 # Each target hands ARGS to its command: make bench ARGS="mlp --odd"
 demo: .venv/has-demo
@@ -10,6 +10,10 @@ demo: .venv/has-demo
 
 test: .venv/has-test
 	$(BIN)/pytest -n auto --dist loadgroup $(ARGS)
+
+# Random programs against the interpreter: make fuzz ARGS="--device c --count 10000 --seed 1"
+fuzz: .venv/has-test
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 # The optional libraries that the tests use also give mypy their types.
 lint: .venv/has-test .venv/has-lint

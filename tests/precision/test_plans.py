@@ -7,7 +7,7 @@ import pytest
 
 import zyxc
 from tests.export.programs import assert_same_bits, build, exported
-from tests.plan.test_random_graphs import choose_at_random
+from tests.fuzz.planning import planning
 from tests.precision.test_mixed import normal
 from tests.precision.test_quantize import error, first
 from zyxc import DType, Tape, Tensor, nn
@@ -95,8 +95,7 @@ def test_the_gradient_of_an_unrolled_loop_is_one_narrow_product(kernels):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "f16"])
-def test_any_plan_of_convolutions_and_their_gradients(monkeypatch, empty_cache, precision):
-    choose_at_random(monkeypatch)
+def test_any_plan_of_convolutions_and_their_gradients(precision):
     zyxc.manual_seed(0)
     model = nn.Sequential(
         nn.Conv2d(3, 10, 3, stride=2, padding=1), nn.ConvTranspose2d(10, 6, 2, groups=2)
@@ -107,9 +106,9 @@ def test_any_plan_of_convolutions_and_their_gradients(monkeypatch, empty_cache, 
             return tape.gradient(model(x).square().sum(), [x, model])
 
     x = normal(3, 3, 9, 8)
-    got, expected = (
-        zyxc.jit(precision=precision, device=device)(gradients)(x) for device in ("c", "reference")
-    )
+    with planning(seed=1):
+        got = zyxc.jit(precision=precision, device="c")(gradients)(x)
+    expected = zyxc.jit(precision=precision, device="reference")(gradients)(x)
     assert max(map(error, got, expected)) < 1e-3
 
 

@@ -1,0 +1,81 @@
+"""Run random programs under random plans on a device, and compare with the NumPy interpreter."""
+
+import argparse
+import contextlib
+import itertools
+import sys
+import tempfile
+import time
+
+from tests.fuzz.campaign import Campaign
+from tests.fuzz.plants import PLANTS
+from tests.fuzz.sanitizers import SANITIZERS, runtime_of
+from tests.fuzz.worker import Worker
+from zyxc import BackendError
+from zyxc.backends.devices import canonical_device
+
+
+def _arguments():
+    parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
+    parser.add_argument("--device", default="c")
+    parser.add_argument("--count", type=int, default=1000, help="distinct programs to run")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--sanitize", choices=SANITIZERS, help="address includes UBSan")
+    parser.add_argument("--plant", choices=PLANTS, help="put a fault into the compiler first")
+    parser.add_argument("--shrink", type=float, default=120, help="seconds for each failure")
+    parser.add_argument("--failures", type=int, default=1, help="stop after this many")
+    given = parser.parse_args()
+    try:
+        given.device = canonical_device(given.device)
+    except BackendError as error:
+        parser.error(str(error))
+    if given.device == "reference":
+        parser.error("the reference is what devices are compared with; name another")
+    if given.sanitize and given.device != "c":
+        parser.error("only --device c has sanitizers")
+    if given.sanitize and not runtime_of(given.sanitize):
+        parser.error(f"the C compiler has no {SANITIZERS[given.sanitize].runtime}; use GCC")
+    return given
+
+
+def _report(tally):
+    print(f"The clean ones had {tally['ops']:,} ops, in {tally['kernels']:,} kernels.")
+    print(
+        f"Of their results' elements, {tally['equal']:,} were equal to the bit, "
+        f"{tally['close']:,} within rounding, and {tally['open']:,} left open by it."
+    )
+    for kind in ("rule", "pattern"):
+        names = sorted(name for name in tally if name.startswith(f"{kind} "))
+        counts = (f"{name.removeprefix(f'{kind} ')} {tally[name]}" for name in names)
+        print(f"Programs for each {kind}: {', '.join(counts) or 'none'}.")
+
+
+def _run(campaign, given):
+    """Yields each failure."""
+    began = time.monotonic()
+    while (left := given.count - len(campaign.programs)) > 0:
+        yield from campaign.advance(left, given.shrink)
+        clean, seconds = len(campaign.programs), time.monotonic() - began
+        print(f"{clean:,} so far, in {seconds:.0f} s", flush=True)
+
+
+def main():
+    given, failures = _arguments(), 0
+    with (
+        tempfile.TemporaryDirectory(prefix="zyxc-fuzz-") as folder,
+        contextlib.closing(Worker(folder, given.device, given.sanitize, given.plant)) as worker,
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        campaign = Campaign(worker, given.device, given.seed)
+        for case, verdict in itertools.islice(_run(campaign, given), given.failures):
+            failures += 1
+            print(f"\nThis failed: {case}\n{verdict.fault}\n", flush=True)
+    print(
+        f"On {given.device}, {len(campaign.programs):,} programs ran clean and {failures} failed."
+    )
+    _report(campaign.tally)
+    return int(failures > 0 or len(campaign.programs) < given.count)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

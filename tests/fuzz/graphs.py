@@ -1,0 +1,157 @@
+"""Recording a case on a tape: its tensors, and the operands that its ops ask for."""
+
+import math
+
+import numpy as np
+
+from tests.fuzz.cases import Choices
+from zyxc import DType, Tensor
+from zyxc.graph import build
+from zyxc.graph.node import ancestors
+from zyxc.tensor.handle import node_of, view_of
+
+OPS = {}  # Each takes a Graph and a node, and gives a node, or None if it does not apply.
+WEIGHTS = {}
+
+_SMALL = (2, 1, 1, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 33)
+_LARGE = (2, 1, 3, 5, 15, 24, 31, 32, 48, 64, 65, 100, 129, 257, 300, 1031)
+_MOST_ELEMENTS, _MOST_AXES = 40_000, 5
+_DTYPES = (*[DType.F32] * 12, DType.F64, DType.BF16, DType.I32, *DType)
+_INDEX_DTYPES = (DType.I64, DType.I32, *(dtype for dtype in DType if dtype.is_integer))
+_WHOLE_CONSTANTS = (1, 0, -1, 2, 3, 7, 0, 1)
+_CONSTANTS = (1, 0.0, -0.0, -1, 2, 0.5, 3, 0.1, 0.0, 1, math.inf, -math.inf, math.nan)
+
+
+def op(weight):
+    def register(function):
+        OPS[function.__name__], WEIGHTS[function.__name__] = function, weight
+        return function
+
+    return register
+
+
+class TooLarge(Exception):
+    pass
+
+
+class Graph(Choices):
+    """Its choices are those of the step that is being recorded."""
+
+    def __init__(self, case, tape):
+        super().__init__(case.start)
+        self.tape, self.is_large = tape, case.is_large
+        self.inputs, self.state, self.held = [], [], []
+        self.limits = {}  # for each tensor of indices, by identity, the size that they index
+        self._assigned = []
+        self.values = [self.leaf(self._shape(), self.dtype(), self.among(self.inputs, None))]
+        for name, choices in case.steps:
+            super().__init__(choices)
+            self._record(OPS[name])
+
+    def _record(self, function):
+        x = self.among(*self.values[-1:] * 3 * len(self.values), *self.values)
+        try:
+            result = function(self, x)
+            if result is not None:
+                self.require_room(result.shape)
+                self.values.append(result)
+        except TooLarge:
+            pass
+
+    def require_room(self, shape):
+        if math.prod(max(size, 1) for size in shape) > _MOST_ELEMENTS or len(shape) > _MOST_AXES:
+            raise TooLarge
+
+    def outputs(self):
+        """Every value that nothing reads, and at times one that something does."""
+        read = {x for node in ancestors([*self.values, *self._assigned]) for x in node.inputs}
+        unread = [value for value in self.values if value not in read]
+        extra = [self.among(*self.values)] * self.one_in(3)
+        return list(map(view_of, [*unread, *extra] or self.values[-1:]))
+
+    def size(self):
+        return 0 if self.one_in(64) else self.among(*(_LARGE if self.is_large else _SMALL))
+
+    def _shape(self):
+        shape = [self.size() for _ in range(self.among(1, 0, 1, 2, 2, 2, 2, 2, 2, 3, 3, 3, 4))]
+        while math.prod(max(size, 1) for size in shape) > _MOST_ELEMENTS:
+            shape[shape.index(max(shape))] //= 3
+        return tuple(shape)
+
+    def dtype(self):
+        return self.among(*_DTYPES)
+
+    def axis(self, x):
+        return len(x.shape) - 1 - self.below(len(x.shape))
+
+    def tensor(self, shape, dtype, role=None):
+        """An input, a steady tensor or one that may become state. Its values come later."""
+        self.require_room(shape)
+        tensor = Tensor(np.zeros(shape, dtype.numpy))
+        if role is None:
+            role = self.among(self.inputs, self.held, self.state)
+        role.append(tensor)
+        return tensor
+
+    def leaf(self, shape, dtype, role=None):
+        return node_of(self.tensor(shape, dtype, role))
+
+    def indices(self, shape, limit):
+        tensor = self.tensor(shape, self.among(*_INDEX_DTYPES), self.among(self.inputs, self.held))
+        self.limits[id(tensor)] = limit
+        return node_of(tensor)
+
+    def assign(self, tensor, value):
+        tensor.assign(view_of(value))
+        self._assigned.append(value)
+
+    def number(self, dtype):
+        if dtype is DType.Bool:
+            return self.one_in(2)
+        return self.among(*(_CONSTANTS if dtype.is_float else (*_WHOLE_CONSTANTS, *dtype.bounds)))
+
+    def earlier(self, x):
+        """Another value with as many elements if there is one, in the shape and dtype of `x`."""
+        y = self.among(*[y for y in self.values[::-1] if y.size == x.size and y is not x] or [x])
+        if self.one_in(3):
+            y = build.permute(y, reversed(range(len(y.shape))))
+        return build.cast(build.reshape(y, x.shape), x.dtype)
+
+    def broadcast(self, x, role=None):
+        shape = tuple(self.among(size, 1) for size in x.shape)
+        return build.expand(self.leaf(shape, x.dtype, role), x.shape)
+
+    def partner(self, x):
+        """A second operand for `x`."""
+        kind = self.among("number", "number", *["earlier", "broadcast"] * 3, "leaf", "self", "iota")
+        if kind == "earlier":
+            return self.earlier(x)
+        if kind == "broadcast":
+            return self.broadcast(x)
+        if kind == "leaf":
+            return self.leaf(x.shape, x.dtype)
+        if kind == "iota" and x.shape:
+            return build.cast(build.iota(x.shape, self.axis(x), DType.I32), x.dtype)
+        return x if kind == "self" else x.like(self.number(x.dtype))
+
+    def as_float(self, x):
+        return x if x.dtype.is_float else build.cast(x, DType.F32)
+
+    def as_number(self, x):
+        return build.cast(x, DType.I32) if x.dtype is DType.Bool else x
+
+    def with_rank(self, x, rank):
+        """`x` with axes merged or split until it has `rank`."""
+        shape = list(x.shape)
+        while len(shape) > rank:
+            shape[:2] = [shape[0] * shape[1]]
+        while len(shape) < rank:
+            size = max(shape, default=1)
+            factor = self.among(*(n for n in range(1, 40) if size % n == 0))
+            at = shape.index(size) if shape else 0
+            shape[at : at + 1] = [factor, size // factor] if shape else [1]
+        return build.reshape(x, tuple(shape))
+
+    def with_axis(self, x):
+        x = x if x.shape else self.with_rank(x, 1)
+        return x, self.axis(x)

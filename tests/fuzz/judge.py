@@ -1,0 +1,110 @@
+"""Whether a device's results are the interpreter's, as far as rounding leaves them determined.
+
+Where every legal plan gives one value, the device must give its very bits: any integer, any exact
+sum, an infinity, the sign of a zero. Only the kind of a NaN is free.
+"""
+
+import collections
+import dataclasses
+import math
+from unittest import mock
+
+import numpy as np
+
+from zyxc import DType
+from zyxc.graph.dtypes import as_dtype
+from zyxc.graph.ops import Op
+from zyxc.tune import rounding
+
+# docs/rewrites.md allows these more than the rounding of the graph as it was written.
+LOOSE_RULES = ("reassociate-matmul", "winograd", "fold-batch-norm")
+_LOOSE_ULPS = 16
+
+
+class Mismatch(AssertionError):
+    pass
+
+
+class Judge:
+    def __init__(self, program, *, is_loose=False, may_flush=False):
+        """With `may_flush`, the device may take any subnormal number for zero."""
+        results = (*program.outputs, *(at for _, at in program.updates))
+        self._program = dataclasses.replace(program, outputs=results, checks=(), updates=())
+        self._is_loose, self._may_flush = is_loose, may_flush
+        # Elements that were "equal", "close" within their radius, or "open" to any value.
+        self.tally = collections.Counter()
+
+    def compare(self, inputs, found, expected):
+        with np.errstate(all="ignore"):
+            unequal = [~_is_same(*pair) for pair in zip(found, expected, strict=True)]
+            self.tally["equal"] += sum(int((~each).sum()) for each in unequal)
+            if any(each.any() for each in unequal):
+                results = zip(found, expected, unequal, self._radii(inputs), strict=True)
+                for number, result in enumerate(results):
+                    self._explain(number, *result)
+
+    def _explain(self, number, found, expected, unequal, radius):
+        is_open = unequal & np.isinf(radius)
+        # Each of the two is within the radius of the true value.
+        distance = np.abs(found.astype(np.float64) - expected.astype(np.float64))
+        is_close = unequal & ~is_open & (radius > 0) & (distance <= 2 * radius)
+        if (wrong := unequal & ~is_open & ~is_close).any():
+            at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+            raise Mismatch(
+                f"{wrong.sum()} of the {wrong.size} elements of result {number} differ; at "
+                f"{list(at)} it has {found[at]} for {expected[at]} ± {2 * radius[at]:.3g}"
+            )
+        self.tally.update(close=int(is_close.sum()), open=int(is_open.sum()))
+
+    def _radii(self, inputs):
+        usual = rounding._radius
+
+        def widened(instruction, value, operands, is_demanded):
+            is_product = instruction.op is Op.CONTRACT
+            if self._may_flush or is_product:  # The instruction for BF16 products flushes.
+                operands = list(map(_flushable, operands))
+            if not (self._is_loose and instruction.dtype.is_float):
+                return usual(instruction, value, operands, is_demanded)
+            operands = list(map(_open_if_huge, operands))
+            radius = usual(instruction, value, operands, is_demanded)
+            if is_product and value.size:
+                radius = radius + _by_largest(instruction, *operands)
+            return _open_if_huge(rounding._Ball(value, radius)).radius
+
+        with mock.patch.object(rounding, "_radius", widened):
+            return rounding.radii(self._program, inputs)
+
+
+def _is_same(found, expected):
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+        raise Mismatch(f"got {found.dtype}{found.shape} for {expected.dtype}{expected.shape}")
+    bits = as_dtype(expected.dtype).unsigned.numpy
+    both_nan = (found != found) & (expected != expected)
+    return np.asarray((found.view(bits) == expected.view(bits)) | both_nan)
+
+
+def _flushable(ball):
+    dtype = as_dtype(ball.value.dtype)
+    if not dtype.is_float or dtype is DType.F16:
+        return ball
+    smallest, size = rounding.Limits.of(dtype).smallest, ball.magnitude
+    is_subnormal = (size > 0) & (size < smallest)
+    return ball._replace(radius=ball.radius + smallest * is_subnormal)
+
+
+def _open_if_huge(ball):
+    """A loose rule has other intermediate values, which may overflow where these do not."""
+    dtype = as_dtype(ball.value.dtype)
+    if not dtype.is_float:
+        return ball
+    is_moderate = np.abs(ball.wide) < rounding.Limits.of(dtype.accumulator).largest ** 0.25
+    return ball._replace(radius=np.where(is_moderate, ball.radius, math.inf))
+
+
+def _by_largest(instruction, left, right):
+    """The error of a product if every term is as bad as the largest could be."""
+    labels, _ = instruction.attr
+    depth = math.prod(n for label, n in zip(labels, left.value.shape, strict=True) if label < 0)
+    epsilon, smallest, _ = rounding.Limits.of(instruction.dtype)
+    bulk = depth * math.prod((x.magnitude + x.radius).max(initial=0) for x in (left, right))
+    return _LOOSE_ULPS * epsilon * bulk + smallest**0.5 if math.isfinite(bulk) else math.inf

@@ -1,0 +1,75 @@
+"""Freezing a tape under a random plan, by the planner's own path but for what things cost."""
+
+import contextlib
+import dataclasses
+import functools
+import random
+from unittest import mock
+
+from tests.kernel.pieces import random_schedule
+from zyxc.plan import search
+from zyxc.plan.costs import Cost, Costs
+from zyxc.plan.hooks import intercepting
+from zyxc.plan.store import PlanStore
+
+_GUESSED_SHARE = 0.2  # of kernels, which run under one of their template's own guesses
+_USUAL_LENGTH, _DRAWS = 2000, 4
+
+
+class _RandomCosts(Costs):
+    """Any candidate may win. Only those that do are lowered, and get a schedule."""
+
+    def __init__(self, seed, tuner):
+        super().__init__(tuner)
+        self._seed, self._scheduled = seed, set()
+
+    def _look_up(self, kernel):
+        return Cost({}, 1e-5 * self._chance(kernel).lognormvariate(0, 1.5), measured=False)
+
+    def routine(self, kernel):
+        if kernel not in self._scheduled:
+            self._scheduled.add(kernel)
+            self._known[kernel] = self.of(kernel)._replace(schedule=self._schedule(kernel))
+        return super().routine(kernel)
+
+    def _schedule(self, kernel):
+        """Any legal one, but the longer its code, the less often: compiling takes most time."""
+        chance, lengths = self._chance(kernel), []
+        for _ in range(_DRAWS):
+            is_guessed = chance.random() < _GUESSED_SHARE
+            drawn = chance.choice(kernel.guesses) if is_guessed else random_schedule(kernel, chance)
+            length = sum(len(code.source) for code in kernel.routine(drawn).codes)
+            if chance.random() * length < _USUAL_LENGTH:
+                return drawn
+            lengths.append((length, drawn))
+        return min(lengths, key=lambda pair: pair[0])[1]
+
+    def _chance(self, kernel):
+        return random.Random(f"{self._seed} {kernel.key}")
+
+
+class _Unloaded:
+    """A runner that loads at its first use, so that many plans can be compiled together."""
+
+    def __init__(self, load):
+        self._load = functools.cache(load)
+
+    def __getattr__(self, name):
+        return getattr(self._load(), name)
+
+
+@contextlib.contextmanager
+def planning(seed):
+    """Seed 0 keeps the cost model. No stored plan is used, since it may be another seed's."""
+
+    def unloaded(planner, program, options):
+        plan = planner(program, options)
+        return dataclasses.replace(plan, runner=functools.partial(_Unloaded, plan.runner))
+
+    costs = functools.partial(_RandomCosts, seed) if seed else Costs
+    with (
+        intercepting(unloaded),
+        mock.patch.object(search, "Costs", costs),
+        mock.patch.multiple(PlanStore, read=lambda _: None, write=lambda *_: None),
+    ):
+        yield

@@ -1,0 +1,66 @@
+"""The comparison finds each kind of wrong value, and allows what rounding may do."""
+
+import math
+
+import numpy as np
+import pytest
+
+from tests.fuzz.judge import Judge, Mismatch
+from zyxc import DType
+from zyxc.graph import build
+from zyxc.graph.dtypes import as_dtype
+from zyxc.graph.interpreter import interpret
+from zyxc.graph.ops import Op
+from zyxc.graph.program import Program
+
+
+def total(x):
+    return build.reduce(x, Op.ADD, [0])
+
+
+def sign_of_a_sum_times_infinity(x):
+    spread = build.expand(total(x), (1,))
+    return build.contract(spread, "k", spread.like(math.inf), "k", "")
+
+
+def compare(function, given, found):
+    x = build.placeholder(0, given.shape, as_dtype(given.dtype))
+    program = Program.capture([x], [function(x)])
+    (expected,) = interpret(program, [given])
+    Judge(program).compare([given], [np.full_like(expected, found)], [expected])
+
+
+CANCELLING = np.float32([0.1, 0.2, -0.3])
+WRONG = {
+    "the sign of a zero": (lambda x: x + 0, np.float32([-0.0]), -0.0),
+    "the sign of a function's zero": (lambda x: x.apply(Op.TANH), np.float32([-0.0]), 0.0),
+    "a number for NaN": (lambda x: x * 0, np.float32([math.inf]), 0.0),
+    "NaN for infinity": (total, np.float32([0.1, math.inf]), math.nan),
+    "the largest number for infinity": (lambda x: 1 / x, np.float32([0.0]), 3.4e38),
+    "one bit of an exact sum": (total, np.float32([0.5, 1.5]), 2 + 2**-22),
+    "one in a huge integer": (lambda x: x + 1, np.int64([2**62]), 2**62),
+    "a function's fifth digit": (lambda x: x.apply(Op.EXP), np.float32([1.0]), 2.7183),
+    "F32's precision for F64": (lambda x: x / 3, np.float64([1.0]), np.float32(1 / 3)),
+}
+RIGHT = {
+    "the order of a sum": (total, CANCELLING, 0.0),
+    "a fused multiply-add": (lambda x: x * x - 0.01, np.float32([0.1]), 5.2e-10),
+    "a zero with the sign of a rounded sum": (lambda x: total(x) * 0, CANCELLING, 0.0),
+    "whether a rounded sum is zero": (
+        lambda x: build.cast(total(x), DType.Bool),
+        CANCELLING,
+        False,
+    ),
+    "an infinity with such a sign": (sign_of_a_sum_times_infinity, CANCELLING, math.nan),
+}
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_it_finds(name):
+    with pytest.raises(Mismatch):
+        compare(*WRONG[name])
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_it_allows(name):
+    compare(*RIGHT[name])
