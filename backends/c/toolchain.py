@@ -20,7 +20,15 @@ _HOST_FLAGS = {"x86_64": ("-march=native", "-mprefer-vector-width=512")}
 # GCC tunes for an old CPU when it does not know this one. Zig's Clang refuses the flag.
 _GCC_FLAGS = {"x86_64": ("-mtune=generic",)}
 _MACHINE_TROUBLE = ("No space left", "quota exceeded", "out of memory", "signal terminated")
-_REMEDY = "install gcc or clang, run `pip install 'zyxc[cc]'`, or point CC at a compiler"
+INSTALL_BUNDLED = '`pip install ".[cc]"` in zyxc\'s folder'
+_REMEDY = f"install gcc or clang, run {INSTALL_BUNDLED}, or point CC at a compiler"
+_PROBE = """#if !__has_builtin(__builtin_shufflevector)
+#error zyxc needs GCC 12, Clang 14 or newer
+#endif
+#if __FAST_MATH__ || __FINITE_MATH_ONLY__ || __ASSOCIATIVE_MATH__ || __NO_SIGNED_ZEROS__
+#error fast-math flags would make results wrong, so take them out of CC
+#endif
+"""
 
 
 class MissingCompiler(BackendError):
@@ -46,8 +54,7 @@ class Toolchain:
             command, input=source, capture_output=True, text=True, errors="replace"
         )
         if result.returncode:
-            errors = [line for line in result.stderr.splitlines() if "error" in line]
-            cause = "\n".join(errors[:8]) or result.stderr[-2000:]
+            cause = "\n".join(_errors_in(result.stderr)[:8]) or result.stderr[-2000:]
             is_machine = result.returncode < 0 or any(t in result.stderr for t in _MACHINE_TROUBLE)
             failure = BackendError if is_machine else CompileError
             raise failure(f"{self.command[0]} could not compile a kernel:\n{cause}")
@@ -77,9 +84,7 @@ def find_toolchain(cc: str | None) -> Toolchain:
         except OSError as error:
             problems.append(f"{words[0]}: {error.strerror}")
         except subprocess.CalledProcessError as error:
-            reason = next(
-                (line for line in error.stderr.splitlines() if "error" in line), "it failed"
-            )
+            reason = next(iter(_errors_in(error.stderr)), "it failed")
             problems.append(f"{words[0]}: {reason}")
     cause = "; ".join(problems) or "none found"
     missing = MissingCompiler(f"no usable C compiler ({cause}); {_REMEDY}")
@@ -87,7 +92,5 @@ def find_toolchain(cc: str | None) -> Toolchain:
     raise missing
 
 
-_PROBE = """#if !__has_builtin(__builtin_shufflevector)
-#error zyxc needs GCC 12, Clang 14 or newer
-#endif
-"""
+def _errors_in(output: str) -> list[str]:
+    return [line for line in output.splitlines() if "error" in line]

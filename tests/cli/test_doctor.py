@@ -59,7 +59,7 @@ def test_with_no_compiler_it_says_how_to_get_one(tmp_path):
     found = backends(json.loads(result.stdout))
     assert result.returncode == 1
     assert (found["c"]["devices"], found["reference"]["problem"]) == ([], None)
-    assert found["c"]["fix"] == "run `pip install 'zyxc[cc]'`"
+    assert found["c"]["fix"] == 'run `pip install ".[cc]"` in zyxc\'s folder'
     assert re.fullmatch("zyxc: error: .*no usable C compiler.*pip install.*\n", result.stderr)
 
 

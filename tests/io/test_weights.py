@@ -128,7 +128,7 @@ def test_big_endian_gguf(path):
 def test_gguf_names_its_extra(path, monkeypatch):
     write_gguf(path, MATRIX)
     monkeypatch.setitem(sys.modules, "gguf", None)
-    with pytest.raises(FormatError, match=r"zyxc\[gguf\]"):
+    with pytest.raises(FormatError, match=r"\.\[gguf\]"):
         load_weights(path)
 
 

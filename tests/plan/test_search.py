@@ -140,11 +140,18 @@ def test_without_a_solution_the_greedy_plan_is_used_and_reported(monkeypatch, em
 
 def test_without_a_compiler_results_are_right_and_a_warning_gives_the_remedy(monkeypatch, tmp_path):
     monkeypatch.setenv("CC", str(tmp_path / "missing"))
-    with pytest.warns(zyxc.ZyxcWarning, match=r"pip install 'zyxc\[cc\]'") as caught:
+    with pytest.warns(zyxc.ZyxcWarning, match=r'pip install "\.\[cc\]"') as caught:
         step = frozen(layer, *LAYER)
     assert caught[0].filename.endswith("steps.py")
     assert step.plan.device == "reference"
     assert "Fallback" in step.explain()
+
+
+@pytest.mark.parametrize("flag", ["-ffast-math", "-Ofast", "-ffinite-math-only"])
+def test_a_compiler_that_would_ignore_nan_is_not_used(monkeypatch, flag):
+    monkeypatch.setenv("CC", f"cc {flag}")
+    with pytest.warns(zyxc.ZyxcWarning, match="fast-math flags .* take them out of CC"):
+        assert zyxc.jit(lambda x: x.isnan())(zyxc.Tensor(float("nan"))).item()
 
 
 def test_a_plan_describes_its_kernels():

@@ -19,7 +19,13 @@ import numpy as np
 from zyxc import settings
 from zyxc.autotune_db import Store, schema
 from zyxc.backends.c import cpu
-from zyxc.backends.c.toolchain import MissingCompiler, Toolchain, find_toolchain, installed
+from zyxc.backends.c.toolchain import (
+    INSTALL_BUNDLED,
+    MissingCompiler,
+    Toolchain,
+    find_toolchain,
+    installed,
+)
 from zyxc.backends.devices import BACKENDS, ON_HOST, backend_for, canonical_device
 from zyxc.backends.gpu.platforms import spelled, survey
 from zyxc.errors import BackendError, SettingError, ZyxcError
@@ -55,7 +61,6 @@ _INSTALLERS = {
     "apk": "sudo apk add gcc musl-dev",
     "xcode-select": "xcode-select --install",
 }
-_BUNDLED_COMPILER = "pip install 'zyxc[cc]'"
 _LITTLE_SPACE = 64 << 20
 
 
@@ -226,8 +231,8 @@ def _backend(name: str, is_default: bool, given: Settings) -> Backend:
 def _compiler_fix(given: Settings) -> str:
     if given.cc:
         return f"correct or remove {settings.origins()['cc']}"
-    commands = [command for tool, command in _INSTALLERS.items() if shutil.which(tool)]
-    return "run " + " or ".join(f"`{command}`" for command in [*commands[:1], _BUNDLED_COMPILER])
+    commands = [f"`{command}`" for tool, command in _INSTALLERS.items() if shutil.which(tool)]
+    return "run " + " or ".join([*commands[:1], INSTALL_BUNDLED])
 
 
 def _run_small_kernel(options: Options) -> None:

@@ -135,7 +135,9 @@ def _gguf(path: Path) -> dict[str, Stored]:
     try:
         import gguf
     except ImportError:
-        raise FormatError("GGUF needs the gguf package; run `pip install 'zyxc[gguf]'`") from None
+        raise FormatError(
+            'GGUF needs the gguf package; run `pip install ".[gguf]"` in zyxc\'s folder'
+        ) from None
     reader = gguf.GGUFReader(path)
 
     def read(tensor: Any) -> Array:
