@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Iterator
 
 from zyxc.egraph.widening import widened_last
 from zyxc.graph import build
-from zyxc.graph.narrow import beneath
+from zyxc.graph.editing import beneath
 from zyxc.graph.node import Node
 from zyxc.graph.ops import Op
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from zyxc.errors import DTypeError, ShapeError
-from zyxc.graph import build
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node, Shape, form
 from zyxc.graph.program import Program
@@ -81,7 +80,7 @@ class Rewrite:
             [program.instructions[at] for at in program.outputs]
             for program in (self.pattern.program, self.counterpart.program)
         )
-        if [x[2:4] for x in left] != [x[2:4] for x in right]:
+        if [(x.shape, x.dtype) for x in left] != [(x.shape, x.dtype) for x in right]:
             same_shapes = [x.shape for x in left] == [x.shape for x in right]
             first, second = (", ".join(form(x.shape, x.dtype) for x in xs) for xs in (left, right))
             raise (DTypeError if same_shapes else ShapeError)(
@@ -111,8 +110,5 @@ def traced(pattern: Pattern, inputs: Sequence[Operand], scalars: Sequence[float]
 
 def applied(program: Program, inputs: Sequence[Node]) -> list[Node]:
     """The outputs of `program` as new nodes over `inputs`."""
-    nodes = list(inputs)
-    for op, operands, shape, dtype, attr in program.instructions[program.input_count :]:
-        node = Node(op, tuple([nodes[at] for at in operands]), shape, dtype, attr)
-        nodes.append(build.without_empty_operands(node))
+    nodes = program.nodes(inputs)
     return [nodes[at] for at in program.outputs]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from zyxc.egraph.patterns import Pattern
+from zyxc.graph.editing import descendants
 from zyxc.graph.node import Node
 from zyxc.graph.ops import TRANSCENDENTAL, Op
 
@@ -19,11 +20,8 @@ def plausible(patterns: Iterable[Pattern], nodes: Sequence[Node]) -> list[Patter
 
 
 def _varying(pattern: Pattern) -> set[Node]:
-    found: set[Node] = set()
-    for node in pattern.program.nodes():
-        if node.op is Op.INPUT or not found.isdisjoint(node.inputs):
-            found.add(node)
-    return found
+    nodes = pattern.program.nodes()
+    return descendants(nodes[: pattern.program.input_count], nodes)
 
 
 def _traits(nodes: Iterable[Node]) -> Iterator[Op | str]:

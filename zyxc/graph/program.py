@@ -117,7 +117,8 @@ class Program:
             tuple(sorted(slots[node] for node in steady)),
             tuple((positions[node], origin) for node, origin in origins),
         )
-        return _inlined(program) if Inline in map(type, map(itemgetter(-1), numbered)) else program
+        attributes = map(itemgetter(-1), numbered)
+        return _inlined(program) if Inline in map(type, attributes) else program
 
     def __hash__(self) -> int:
         """By a sample, since a loop looks up its whole step every time."""
@@ -142,20 +143,22 @@ class Program:
         """A name for this structure that is the same in every process."""
         return hashlib.sha256(str(self).encode()).hexdigest()
 
-    def nodes(self) -> list[Node]:
-        """A new node for each instruction. Empty values are constants that nothing reads."""
-        nodes: list[Node] = []
-        for op, operands, shape, dtype, attr in self.instructions:
-            node = Node(op, tuple(nodes[at] for at in operands), shape, dtype, attr)
+    def nodes(self, inputs: Sequence[Node] = ()) -> list[Node]:
+        """A node for each instruction, new but for any `inputs` that are given.
+
+        Empty values are constants that nothing reads.
+        """
+        nodes = list(inputs)
+        for op, operands, shape, dtype, attr in self.instructions[len(nodes) :]:
+            node = Node(op, tuple([nodes[at] for at in operands]), shape, dtype, attr)
             nodes.append(node if op is Op.INPUT else build.without_empty_operands(node))
         return nodes
 
     def __str__(self) -> str:
-        lines = [
-            f"%{at}: {form(shape, dtype)} = {op.name.lower()}"
-            f"({', '.join([*(f'%{operand}' for operand in operands), *_words(op, dtype, attr)])})"
-            for at, (op, operands, shape, dtype, attr) in enumerate(self.instructions)
-        ]
+        lines = []
+        for at, (op, operands, shape, dtype, attr) in enumerate(self.instructions):
+            given = ", ".join([*(f"%{operand}" for operand in operands), *_words(op, dtype, attr)])
+            lines.append(f"%{at}: {form(shape, dtype)} = {op.name.lower()}({given})")
         lines += [f"steady %{slot}" for slot in self.steady]
         lines += [f"check %{c.failed} {c.details} {tuple(c.failure)}" for c in self.checks]
         lines += [f"update %{slot} to %{at}" for slot, at in self.updates]

@@ -11,7 +11,7 @@ import numpy as np
 from zyxc.errors import DTypeError, SettingError
 from zyxc.graph import build
 from zyxc.graph.dtypes import DType
-from zyxc.graph.narrow import REARRANGING, beneath
+from zyxc.graph.editing import REARRANGING, beneath
 from zyxc.graph.ops import Op
 from zyxc.quantization.calls import recorded
 from zyxc.quantization.uses import Use, use_in

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from zyxc.errors import DTypeError, SettingError, TapeError
-from zyxc.graph.narrow import rebuilt
+from zyxc.graph.editing import rebuilt
 from zyxc.graph.node import Node, form
 from zyxc.nn.module import Module
 from zyxc.quantization.calibration import Findings, calibrated

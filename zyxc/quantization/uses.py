@@ -6,7 +6,7 @@ import math
 from collections.abc import Container
 from typing import NamedTuple
 
-from zyxc.graph.narrow import REARRANGING, beneath
+from zyxc.graph.editing import REARRANGING, beneath
 from zyxc.graph.node import Node
 from zyxc.graph.ops import MARKERS, Op
 from zyxc.kernel.frame import through_view

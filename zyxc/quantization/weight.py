@@ -10,8 +10,9 @@ import numpy as np
 
 from zyxc.graph import build
 from zyxc.graph.dtypes import Array, DType
+from zyxc.graph.editing import REARRANGING, beneath, viewed
 from zyxc.graph.memory import copied
-from zyxc.graph.narrow import REARRANGING, beneath, standing_for, viewed, widened_product
+from zyxc.graph.narrow import standing_for, widened_product
 from zyxc.graph.node import Node
 from zyxc.graph.ops import Op
 from zyxc.quantization.uses import Use

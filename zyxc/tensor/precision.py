@@ -10,16 +10,9 @@ from dataclasses import replace
 
 from zyxc.graph import build
 from zyxc.graph.dtypes import DType
+from zyxc.graph.editing import REARRANGING, beneath, descendants, rebuilt, viewed
 from zyxc.graph.gradients import is_seed
-from zyxc.graph.narrow import (
-    REARRANGING,
-    beneath,
-    is_widening,
-    rebuilt,
-    standing_for,
-    viewed,
-    widened_product,
-)
+from zyxc.graph.narrow import is_widening, standing_for, widened_product
 from zyxc.graph.node import Node, ancestors
 from zyxc.graph.ops import ELEMENTWISE, MARKERS, VIEWS, Op
 from zyxc.tensor.random import is_draw_count
@@ -38,7 +31,7 @@ def in_precision(trace: Trace, dtype: DType) -> Trace:
     nodes = ancestors([*trace.results, *trace.collectives])
     products = set(filter(_is_full_product, nodes)) - _attention_products(nodes)
     seeds = set(filter(is_seed, nodes)) if dtype is DType.F16 else set()
-    gradients = _descendants(seeds, nodes)
+    gradients = descendants(seeds, nodes)
     narrowed = functools.cache(functools.partial(_narrowed, dtype))
 
     def change(original: Node, node: Node) -> Node:
@@ -51,7 +44,8 @@ def in_precision(trace: Trace, dtype: DType) -> Trace:
                 source, views = beneath(operand, _VIEWS - {Op.PAD})  # A fill is scaled too.
             narrow, factor = narrowed(source, traced in gradients)
             operands.append(viewed(narrow, views))
-            factors += [factor] if factor else []
+            if factor:
+                factors.append(factor)
         result = widened_product(node, operands)
         for factor in factors:
             result *= build.expand(factor, result.shape)
@@ -66,7 +60,7 @@ def in_precision(trace: Trace, dtype: DType) -> Trace:
     )
     if not seeds:
         return lowered
-    return _skipping_overflows(lowered, {copies[node] for node in _descendants(products, nodes)})
+    return _skipping_overflows(lowered, {copies[node] for node in descendants(products, nodes)})
 
 
 def _is_full_product(node: Node) -> bool:
@@ -85,14 +79,6 @@ def _narrowed(dtype: DType, x: Node, is_scaled: bool) -> tuple[Node, Node | None
     exponent = largest.apply(Op.MAX, _LEAST_SCALED).apply(Op.LOG2).apply(Op.FLOOR)
     factor = (exponent - _SCALED_EXPONENT).apply(Op.EXP2)
     return build.cast(x * build.expand(1 / factor, x.shape), dtype), factor
-
-
-def _descendants(sources: set[Node], nodes: Sequence[Node]) -> set[Node]:
-    found = set(sources)
-    for node in nodes:
-        if not found.isdisjoint(node.inputs):
-            found.add(node)
-    return found
 
 
 def _skipping_overflows(trace: Trace, affected: set[Node]) -> Trace:
