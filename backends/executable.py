@@ -13,6 +13,7 @@ from zyxc.graph.dtypes import DType
 from zyxc.graph.memory import CACHE_LINE
 from zyxc.graph.node import Shape
 from zyxc.graph.ops import Call, Failure
+from zyxc.kernel.index import ceil_div
 from zyxc.kernel.loops import LoopKernel, Space
 
 
@@ -152,34 +153,24 @@ class Executable:
     def to_json(self) -> dict[str, Any]:
         numbers = {code: number for number, code in enumerate(self.codes)}
 
-        def steps(given: Sequence[Step]) -> list[Any]:
-            return [
-                [
-                    type(action).__name__,
-                    numbers[action] if isinstance(action, Code) else action,
-                    *at,
-                ]
-                for action, *at in given
-            ]
+        def row(step: Step) -> list[Any]:
+            fields = numbers[step.action] if isinstance(step.action, Code) else step.action
+            return [type(step.action).__name__, fields, step.buffers, step.offsets]
 
         return {
             "codes": [asdict(code) for code in numbers],
             "places": [[kind, at, form.shape, form.dtype.name] for kind, at, form in self.places],
-            "setups": [[setup.slots, steps(setup.steps)] for setup in self.setups],
-            "steps": steps(self.steps),
+            "setups": [[setup.slots, list(map(row, setup.steps))] for setup in self.setups],
+            "steps": list(map(row, self.steps)),
             "arena_bytes": self.arena_bytes,
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Executable:
-        codes = [
-            Code(
-                **dict[str, Any](
-                    (k, tuple(v) if isinstance(v, list) else v) for k, v in code.items()
-                )
-            )
-            for code in data["codes"]
-        ]
+        def frozen(value: Any) -> Any:
+            return tuple(value) if isinstance(value, list) else value
+
+        codes = [Code(**{key: frozen(code[key]) for key in code}) for code in data["codes"]]
 
         def action(kind: str, fields: Any) -> Code | Call | Failure:
             if kind == "Code":
@@ -201,4 +192,4 @@ class Executable:
 
 
 def aligned(nbytes: int) -> int:
-    return -(-nbytes // CACHE_LINE) * CACHE_LINE
+    return ceil_div(nbytes, CACHE_LINE) * CACHE_LINE

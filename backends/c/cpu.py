@@ -16,10 +16,8 @@ def model() -> str:
         first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
     except OSError:
         return platform.machine()
-    fields = {
-        key.strip(): value.strip()
-        for key, _, value in (x.partition(":") for x in first.splitlines())
-    }
+    entries = (line.partition(":") for line in first.splitlines())
+    fields = {key.strip(): value.strip() for key, _, value in entries}
     return " ".join(fields[key] for key in _IDENTIFYING if key in fields) or platform.machine()
 
 

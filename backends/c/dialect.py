@@ -211,14 +211,10 @@ class CPrinter(Printer):
 
     def _multiply_add(self, dtype: DType, lanes: int, names: list[str]) -> str:
         size, arguments = lanes * dtype.itemsize, ", ".join(names)
-        if self._has_fma and dtype is DType.F32 and lanes == self._native_lanes:
+        is_fused = self._has_fma and size == 4 * self._native_lanes
+        if is_fused and dtype is DType.F32:
             return f"zx_fma({arguments})"
-        if (
-            self._has_fma
-            and self._has_avx
-            and dtype is DType.F64
-            and size == 4 * self._native_lanes
-        ):
+        if is_fused and dtype is DType.F64 and self._has_avx:
             suffix, extra = ("512_mask", ", 0xff, 4") if size == 64 else ("256", "")
             return f"__builtin_ia32_vfmaddpd{suffix}({arguments}{extra})"
         return "{} * {} + {}".format(*names)

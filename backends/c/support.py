@@ -106,9 +106,8 @@ class Support:
             if size == 64:
                 call = f"loadups512_mask((const float *)p, ({floats}){{0}}, {(1 << width) - 1})"
             else:
-                call = (
-                    f"maskloadps256((const {floats} *)p, ({mask}){{{', '.join(['-1'] * width)}}})"
-                )
+                ones = ", ".join(["-1"] * width)
+                call = f"maskloadps256((const {floats} *)p, ({mask}){{{ones}}})"
             body = f"return ({vector})__builtin_ia32_{call};"
         return self._function(vector, f"load{width}_{vector}", f"const {scalar} *p", body)
 

@@ -33,16 +33,15 @@ def _replaced(
 
 
 def _find_split(computation: Computation) -> tuple[Variable, int] | None:
-    for index in computation.indices():
-        for atom in index.terms:
-            if isinstance(atom, Quotient | Remainder):
-                for axis, weight in atom.operand.terms.items():
-                    period, misfit = divmod(atom.divisor, abs(weight))
-                    is_loop = isinstance(axis, Variable) and not isinstance(axis, Lookup)
-                    if is_loop and not misfit:
-                        assert isinstance(axis, Variable)
-                        if 1 < period < axis.extent and axis.extent % period == 0:
-                            return axis, period
+    """An axis that some index divides evenly, and the steps along it that make one quotient."""
+    atoms = (atom for index in computation.indices() for atom in index.terms)
+    for division in (atom for atom in atoms if isinstance(atom, Quotient | Remainder)):
+        for axis, weight in division.operand.terms.items():
+            if not isinstance(axis, Variable) or isinstance(axis, Lookup):
+                continue
+            period, misfit = divmod(division.divisor, abs(weight))
+            if not misfit and 1 < period < axis.extent and axis.extent % period == 0:
+                return axis, period
     return None
 
 

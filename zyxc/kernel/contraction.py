@@ -105,15 +105,14 @@ class Contraction(CpuTemplate):
             schedule["divide"] = BY_ROWS
         elif not self._keeps_data_local(roles, schedule):
             return None
-        # Bounds that give the same blocks are the same schedule; keep the loosest that fits.
+        # Bounds that give the same blocks are the same schedule; keep the least of them.
         for name, choices, extent in (
             ("depth", _DEPTHS, math.prod(roles.depth_words)),
             ("width", _WIDTHS, roles.column.extent),
             ("height", _HEIGHTS, volume(roles.rows)),
         ):
-            schedule[name] = min(
-                schedule[name], next((c for c in choices if c >= extent), choices[-1])
-            )
+            enough = next((choice for choice in choices if choice >= extent), choices[-1])
+            schedule[name] = min(schedule[name], enough)
         if not self._tiling(schedule).is_summed_in_memory:
             schedule["height"] = _HEIGHTS[0]
         return schedule

@@ -197,7 +197,8 @@ class Index:
             if isinstance(atom, Variable):
                 term = name(atom)
             elif isinstance(atom, Clamp):
-                term = f"{clamp}({atom.operand.format(name, clamp)}, {str(atom.bounds)[1:]}"
+                low, high = atom.bounds
+                term = f"{clamp}({atom.operand.format(name, clamp)}, {low}, {high})"
             else:
                 operand = atom.operand.format(name, clamp)
                 operand = operand if atom.operand._only_atom() else f"({operand})"

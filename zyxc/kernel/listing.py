@@ -110,10 +110,8 @@ def _verify(body: Sequence[Statement], outer: set[Buffer | Value | Variable]) ->
                 scope.add(value)
             case Assign(target, value):
                 require(target, value)
-                if not target.is_mutable or (target.dtype, target.lanes) != (
-                    value.dtype,
-                    value.lanes,
-                ):
+                fits = target.dtype is value.dtype and target.lanes == value.lanes
+                if not target.is_mutable or not fits:
                     raise ValueError(f"{value} cannot be assigned to {target}")
             case Bind(variable, value):
                 require(value)

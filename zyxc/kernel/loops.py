@@ -175,15 +175,11 @@ class Function:
 
     def buffers(self) -> set[Buffer]:
         """Those that it reads or writes."""
-        found, waiting = set(), list(self.body)
-        while waiting:
-            match waiting.pop():
+        found = set()
+        for statement in walk(self.body):
+            match statement:
                 case Define(attr=Access(buffer)) | Store(Access(buffer)) | Prefetch(Access(buffer)):
                     found.add(buffer)
-                case Loop(body=body):
-                    waiting += body
-                case If(_, then, otherwise):
-                    waiting += then + otherwise
         return found
 
 

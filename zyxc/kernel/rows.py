@@ -8,9 +8,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from zyxc.kernel.builder import Builder
-from zyxc.kernel.computation import (
-    Output,
-)
+from zyxc.kernel.computation import Output
 from zyxc.kernel.index import Variable, ceil_div, unravel, volume
 from zyxc.kernel.loops import Kind
 from zyxc.kernel.nest import WHOLE, Share, Span, nest, sweep
@@ -24,7 +22,7 @@ _SQUARE_OPERATIONS = 640  # the most that a transposed square may unroll to by d
 
 
 class Rows(CpuTemplate):
-    """Parameters:
+    """Loops over the kept axes, with a trip through the reduced ones for each pass of its folds.
 
     vector: the axis, among the kept and then the reduced ones, that the lanes lie along
     unroll: vectors side by side, each with accumulators of its own
@@ -91,9 +89,9 @@ class Rows(CpuTemplate):
         vector = self._vector(schedule)
         vectors = ceil_div(vector.extent, self.lanes) if vector else 1
         schedule["transpose"] &= self._crossing(vector) is not None
-        while schedule["unroll"] >= 2 * vectors or (
-            schedule["transpose"] and schedule["unroll"] > 1
-        ):
+        if schedule["transpose"]:
+            schedule["unroll"] = 1
+        while schedule["unroll"] >= 2 * vectors:
             schedule["unroll"] //= 2
         schedule["split"] &= schedule["threads"] > 1
         return schedule
@@ -159,11 +157,8 @@ class Rows(CpuTemplate):
             moved *= 1 if strip >= vector.extent else 1 + _PREFETCH_RUN / strip
         count, parts = self._division(schedule)
         cut = computation.reduced[0] if schedule["split"] else vector
-        parts = (
-            min(parts, ceil_div(steps([cut]), schedule["unroll"] if cut is vector else 1))
-            if cut
-            else 1
-        )
+        strips = ceil_div(steps([cut]), schedule["unroll"] if cut is vector else 1) if cut else 1
+        parts = min(parts, strips)
         threads, tasks = schedule["threads"], volume(self._outer(schedule)[:count]) * parts
         seconds = self.target.seconds(rows * per_row, moved, threads, balance(tasks, threads))
         return seconds + schedule["split"] * self.target.seconds(rows * 8, 0, 1)

@@ -16,7 +16,7 @@ from zyxc.kernel.computation import (
     Output,
     walk,
 )
-from zyxc.kernel.index import Variable, ceil_div
+from zyxc.kernel.index import Variable, ceil_div, volume
 from zyxc.kernel.loops import Intrinsic
 
 # The F32 functions that have a vector form. The others go to libm one element at a time.
@@ -60,16 +60,14 @@ class Target:
 
 def balance(tasks: int, threads: int) -> float:
     """The share of the threads' time that equal tasks keep busy."""
-    return tasks / (-(-tasks // threads) * threads)
+    return tasks / (ceil_div(tasks, threads) * threads)
 
 
 def traffic(computation: Computation) -> int:
     """The bytes that must be read and written at the least."""
     touched: dict[object, int] = {}
     for access in computation.accesses:
-        reach = access.dtype.itemsize
-        for axis in access.axes:
-            reach *= axis.extent
+        reach = access.dtype.itemsize * volume(access.axes)
         touched[access.buffer] = min(access.buffer.nbytes, touched.get(access.buffer, 0) + reach)
     # A line that is written is first read.
     return sum(touched.values()) + sum(touched[o.target.buffer] for o in computation.outputs) // 2
