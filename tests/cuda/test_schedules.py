@@ -18,11 +18,12 @@ from zyxc.graph import build
 from zyxc.graph.ops import COMPARISONS, TRANSCENDENTAL, Op
 from zyxc.graph.program import Program
 from zyxc.kernel.generator import Generator
+from zyxc.kernel.gpu.grid import GpuBuilder
 from zyxc.kernel.index import fixed
 from zyxc.kernel.listing import verify
 from zyxc.kernel.loops import Access, Define, Space, Store, walk
 from zyxc.kernel.lowering import Piece
-from zyxc.tune.bench import Bench, forms_of
+from zyxc.tune.bench import Bench, Rejected, forms_of
 
 TRANSPOSES = ("mk,kn->mn", "mk,nk->mn", "km,kn->mn", "km,nk->mn")
 
@@ -34,6 +35,10 @@ def product(equation, **sizes):
 
 PRODUCTS = [product(each, m=40, n=72, k=136) for each in TRANSPOSES]
 PRODUCTS += [each for each in narrow.PRODUCTS if each[0] != "mk,k->m"]
+
+
+def loaded(backend, piece, kernel):
+    return backend.load(Executable.of_routine(backend.render(kernel), *forms_of(piece)))
 
 
 def seeds(request):
@@ -60,9 +65,26 @@ def test_random_schedules_on_tensor_cores(cuda, at, request):
         schedule = next(each for each in drawn if each["tensor"] and each["ahead"] >= (at < 4))
         assert generator.template.settled(schedule) == schedule
         verify(kernel := generator.kernel(schedule))
-        executable = Executable.of_routine(backend.render(kernel), *forms_of(piece))
-        assert f"mma_{dtype.name.lower()}" in executable.codes[0].source
-        Bench(piece, is_strict=True).check(backend.load(executable), limit=0)
+        assert f"mma_{dtype.name.lower()}" in backend.render(kernel).codes[0].source
+        Bench(piece, is_strict=True).check(loaded(backend, piece, kernel), limit=0)
+
+
+def never_transposed(self, row, transposed, original=GpuBuilder.load_squares):
+    return original(self, row, False)
+
+
+@pytest.mark.parametrize(
+    ("method", "fault"), [("barrier", lambda self: None), ("load_squares", never_transposed)]
+)
+def test_the_emulator_finds_a_planted_fault(emulated, method, fault, monkeypatch):
+    monkeypatch.setattr(GpuBuilder, method, fault)
+    backend = backend_for("cuda", settings.current())
+    piece = narrow.piece_of(PRODUCTS[0], (DType.BF16, DType.BF16), random.Random(2))
+    generator = Generator(piece, backend.target)
+    schedule = generator.template.default | {"tensor": 1, "down": 16, "across": 16}
+    runner = loaded(backend, piece, generator.kernel(generator.template.settled(schedule)))
+    with pytest.raises(Rejected):
+        Bench(piece, is_strict=False).check(runner, limit=0)
 
 
 def every_operation(x, y):
@@ -86,8 +108,7 @@ def test_every_operation(emulated, name):
     piece = Piece(Program.capture(inputs, outputs), ((0,),) * (2 + len(outputs)))
     backend = backend_for("cuda", settings.current())
     generator = Generator(piece, backend.target)
-    routine = backend.render(generator.kernel(generator.template.default | {"vector": 2}))
-    runner = backend.load(Executable.of_routine(routine, *forms_of(piece)))
+    runner = loaded(backend, piece, generator.kernel(generator.template.default | {"vector": 2}))
     Bench(piece, is_strict=False).check(runner, limit=0)
 
 
