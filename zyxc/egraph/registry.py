@@ -1,8 +1,6 @@
 """The rules in force: the built-in ones, and those that this process has added."""
 
-import functools
 import hashlib
-from pathlib import Path
 
 from zyxc.egraph import rulefiles
 from zyxc.egraph.engine import empty_engine
@@ -59,18 +57,13 @@ def rule_names() -> frozenset[str]:
 
 
 def rules_digest() -> str:
-    """A name for the rules in force that is the same in every process."""
+    """A name for the rules in force that is the same in every process.
+
+    It leaves out the rules written in Python, since a plan's key covers all of zyxc's source.
+    """
     files, rewrites = in_force()
-    parts = [_python_rules_digest(), *(file.digest for file in files)]
+    parts = [file.digest for file in files]
     for rewrite in rewrites:
         left, right = rewrite.pattern, rewrite.counterpart
         parts += [left.name, repr(left.example), left.program.digest, right.program.digest]
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()
-
-
-@functools.cache
-def _python_rules_digest() -> str:
-    """Some guards, and one rule, are written in Python."""
-    here = Path(__file__).parent
-    sources = sorted([*here.glob("merging.py"), *here.glob("relations/*.py")])
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
