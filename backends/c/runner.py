@@ -7,14 +7,14 @@ import itertools
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from zyxc.backends.c.binaries import Binaries
 from zyxc.backends.c.loader import native
 from zyxc.backends.c.team import lent
-from zyxc.backends.executable import Code, Executable, Place, Step
+from zyxc.backends.executable import Code, Executable, Step
 from zyxc.backends.host import Host
 from zyxc.backends.protocol import Fenced
 from zyxc.graph.checks import fail
@@ -22,6 +22,9 @@ from zyxc.graph.dtypes import Array, DType, as_dtype
 from zyxc.graph.limits import require_memory
 from zyxc.graph.memory import Contents, allocate, allocator, copied
 from zyxc.graph.ops import Call, Failure
+
+# Where a run of native steps starts and stops, and the host call that follows it.
+_Segment: TypeAlias = tuple[int, int, Step | None]
 
 
 @functools.cache
@@ -96,9 +99,8 @@ class CRunner:
         self._header = np.array([table, pointers, base + executable.arena_bytes, stride], np.int64)
         self._program = self._header.ctypes.data
 
-    def _segments(self, start: int, stop: int) -> list[tuple[int, int, Step | None]]:
-        """Runs of native steps, each with the host call that follows it."""
-        segments: list[tuple[int, int, Step | None]] = []
+    def _segments(self, start: int, stop: int) -> list[_Segment]:
+        segments: list[_Segment] = []
         for at in range(start, stop):
             if isinstance(self._steps[at].action, Call):
                 segments.append((start, at, self._steps[at]))
@@ -162,7 +164,7 @@ class CRunner:
             self._walk(self._setups[number])
         self._stale.clear()
 
-    def _walk(self, segments: list[tuple[int, int, Step | None]]) -> None:
+    def _walk(self, segments: list[_Segment]) -> None:
         for start, stop, call in segments:
             reached = self._run(self._program, start, stop)
             if reached < stop:
@@ -177,19 +179,16 @@ class CRunner:
         self._host.call(step, operands, result)
 
     def _array(self, buffer: int) -> Array:
-        place: Place = self._places[buffer]
+        _, at, form = self._places[buffer]
         array = self._arrays[buffer]
         if array is None:
-            array = self._arena[place.at : place.at + place.form.nbytes].view(
-                place.form.dtype.numpy
-            )
-        return array.reshape(place.form.shape)
+            array = self._arena[at : at + form.nbytes].view(form.dtype.numpy)
+        return array.reshape(form.shape)
 
 
 def _call_of(step: Step, addresses: dict[Code, int]) -> tuple[int, int, bool]:
+    """The first fields of pool.c's `step`: kernel, threads and is_collective."""
     code = step.action
-    return (
-        (addresses[code], code.threads, code.support is None)
-        if isinstance(code, Code)
-        else (0, 1, False)
-    )
+    if isinstance(code, Code):
+        return addresses[code], code.threads, code.support is None
+    return 0, 1, False

@@ -68,10 +68,8 @@ def _only_slices(piece: Piece) -> dict[int, tuple[int, int]]:
     for at, step in enumerate(steps):
         if step.op is Op.SLICE and step.attr.step > 0 and uses[slot := step.operands[0]] == 1:
             layout, shape = piece.layouts[slot], steps[slot].shape
-            found[slot] = (
-                at,
-                math.prod(shape[a] for a in layout[layout.index(step.attr.axis) + 1 :]),
-            )
+            inner_axes = layout[layout.index(step.attr.axis) + 1 :]
+            found[slot] = at, math.prod(shape[axis] for axis in inner_axes)
     return found
 
 
@@ -120,9 +118,8 @@ def lower(
     for slot, (at, stride) in _only_slices(piece).items():
         # The argument may start part of the way in, so nothing past the slice is there to read.
         axis, start, step = nodes[at].attr
-        sizes[slot] -= (
-            inputs[slot].shape[axis] - 1 - start - (nodes[at].shape[axis] - 1) * step
-        ) * stride
+        last = start + (nodes[at].shape[axis] - 1) * step
+        sizes[slot] -= (inputs[slot].shape[axis] - 1 - last) * stride
     arguments = [
         Buffer(f"in{slot}", node.dtype, sizes[slot], Space.INPUT, slot in piece.program.steady)
         for slot, node in enumerate(inputs)
@@ -131,25 +128,21 @@ def lower(
     places = list(zip(arguments, piece.layouts, strict=True))
     sources = dict(zip(inputs, places, strict=False))
     root, targets = outputs[0], places[len(inputs) :]
+    layout = piece.layouts[len(inputs)]
     if root.op is Op.SCATTER:
-        base = _Lowering(sources, root, targets[0][1]).outputs([root.inputs[0]], targets)
-        computations = [
-            base,
-            _Lowering(sources, root.inputs[1], targets[0][1]).scatter(root, *targets),
-        ]
+        base = _Lowering(sources, root, layout).outputs([root.inputs[0]], targets)
+        computations = [base, _Lowering(sources, root.inputs[1], layout).scatter(root, *targets)]
     elif root.op is Op.SCAN:
-        computations = [
-            _Lowering(sources, root, targets[0][1]).scan(root, targets[0], running_sums)
-        ]
+        computations = [_Lowering(sources, root, layout).scan(root, targets[0], running_sums)]
     elif root.op is Op.CONCAT and len(arguments) > most_arguments:
         computations, start = [], 0
         for at in range(0, len(root.inputs), most_arguments - 1):
             run = build.concat(root.inputs[at : at + most_arguments - 1], root.attr)
-            lowering = _Lowering(sources, run, targets[0][1])
+            lowering = _Lowering(sources, run, layout)
             computations.append(lowering.part(run, root, targets[0], start))
             start += run.shape[root.attr]
     else:
-        computations = [_Lowering(sources, root, targets[0][1]).outputs(outputs, targets)]
+        computations = [_Lowering(sources, root, layout).outputs(outputs, targets)]
     return Lowered(tuple(arguments), tuple(map(simplify_axes, computations)))
 
 
