@@ -54,6 +54,7 @@ def test_the_text_shows_paths_as_they_are(doctor, tmp_path, monkeypatch):
 def test_with_no_compiler_it_says_how_to_get_one(tmp_path):
     script = "import sys; sys.modules['ziglang'] = None; import zyxc.cli; zyxc.cli.main()"
     environment = {"PATH": "", "ZYXC_CACHE": str(tmp_path), "XDG_CONFIG_HOME": str(tmp_path)}
+    environment["OCL_ICD_VENDORS"] = str(tmp_path)  # With no linker, PoCL ends the process.
     command = [sys.executable, "-c", script, "doctor", "--json"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     found = backends(json.loads(result.stdout))
