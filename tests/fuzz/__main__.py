@@ -8,6 +8,7 @@ import tempfile
 import time
 
 from tests.fuzz.campaign import Campaign
+from tests.fuzz.graphs import OPS
 from tests.fuzz.plants import PLANTS
 from tests.fuzz.sanitizers import SANITIZERS, runtime_of
 from tests.fuzz.worker import Worker
@@ -20,6 +21,7 @@ def _arguments():
     parser.add_argument("--device", default="c")
     parser.add_argument("--count", type=int, default=1000, help="distinct programs to run")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--ops", nargs="+", choices=OPS, default=OPS, help="use only these")
     parser.add_argument("--sanitize", choices=SANITIZERS, help="address includes UBSan")
     parser.add_argument("--plant", choices=PLANTS, help="put a fault into the compiler first")
     parser.add_argument("--shrink", type=float, default=120, help="seconds for each failure")
@@ -66,7 +68,7 @@ def main():
         contextlib.closing(Worker(folder, given.device, given.sanitize, given.plant)) as worker,
         contextlib.suppress(KeyboardInterrupt),
     ):
-        campaign = Campaign(worker, given.device, given.seed)
+        campaign = Campaign(worker, given.device, given.seed, given.ops)
         for case, verdict in itertools.islice(_run(campaign, given), given.failures):
             failures += 1
             print(f"\nThis failed: {case}\n{verdict.fault}\n", flush=True)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import random
 import time
 
@@ -20,14 +21,15 @@ class _Failed(Exception):
 
 
 class Campaign:
-    def __init__(self, worker, device, seed):
-        self._worker, self._device, self._chance = worker, device, random.Random(seed)
+    def __init__(self, worker, device, seed, ops):
+        self._worker, self._chance = worker, random.Random(seed)
+        self._cases = functools.partial(strategies.cases, self._chance, device, ops)
         self.programs = set()  # the digests of those that ran clean
         self.tally = collections.Counter()
 
     def advance(self, most, shrinking_seconds):
         """Run a batch of at most `most` cases. Yields each that fails, and its verdict."""
-        strategy, drawn = strategies.cases(self._chance, self._device), []
+        strategy, drawn = self._cases(), []
         # Left to itself, Hypothesis would spend most examples on variations of a few.
         draw = _test(strategy, drawn.append).hypothesis.fuzz_one_input
         sources = {}

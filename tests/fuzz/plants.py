@@ -12,10 +12,13 @@ from zyxc.plan.assembly import _Assembly
 
 
 def rule():
-    """x + 0 becomes x, which is right for every value but -0."""
+    """x - x becomes 0, which is right for every value but infinity and NaN."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "planted.egg")
-        path.write_text('(rewrite (Binary "add" x (Constant "0" d s)) x :name "add-zero")')
+        path.write_text(
+            '(rewrite (Binary "sub" x x) (Constant "0" d s) :name "planted"'
+            " :when ((= s (shape x)) (= d (dtype x))))"
+        )
         zyxc.load_rules(path)
 
 

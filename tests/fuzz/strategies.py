@@ -20,13 +20,13 @@ def _weighted(weights):
     return st.sampled_from([option for option, weight in weights.items() for _ in range(weight)])
 
 
-def cases(chance, device):
+def cases(chance, device, ops):
     """What takes long to change is the same for all: the subset of rules, and the target."""
     patterns = tuple(sorted(disableable() - rule_names()))
     share = chance.choice([0.1, 0.3, 0.7])
     subset = tuple(name for name in sorted(rule_names()) if chance.random() < share)
     flags = chance.choice(_VECTOR_WIDTHS.get(platform.machine(), [""])) if device == "c" else ""
-    step = st.tuples(_weighted(WEIGHTS), _CHOICES)
+    step = st.tuples(_weighted({name: WEIGHTS[name] for name in ("nothing", *ops)}), _CHOICES)
     lengths = _weighted({_MOST_STEPS: 19, _MOST_STEPS_AT_TIMES: 1})
     return st.builds(
         Case,

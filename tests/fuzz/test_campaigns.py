@@ -1,5 +1,6 @@
 """Short seeded runs of the fuzzer's own command, with and without a fault to find."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -35,3 +36,20 @@ def test_random_programs(compiled):
 def test_random_programs_under_a_sanitizer(sanitizer, count):
     require(sanitizer)
     require_clean("c", count, "--sanitize", sanitizer, "--seed", 1)
+
+
+def test_a_planted_rule_is_found_and_shrunk():
+    status, output = fuzz("--plant", "rule", "--ops", "binary", "--count", 60, "--shrink", 600)
+    assert status and "planted ×" in output and "on special values" in output, output
+    assert len(re.findall(r"^%\d+:", output, re.MULTILINE)) <= 4, output
+
+
+def test_a_planted_tile_that_is_off_by_one_is_found():
+    status, output = fuzz("--plant", "tile", "--ops", "contract", "--count", 12, "--shrink", 0)
+    assert status and "elements of result" in output, output
+
+
+def test_a_planted_overrun_within_the_arena_is_reported():
+    require("address")
+    status, output = fuzz("--plant", "arena", "--sanitize", "address", "--count", 4, "--shrink", 0)
+    assert status and "AddressSanitizer: heap-buffer-overflow" in output, output

@@ -1,4 +1,4 @@
-"""Faults that the fuzzer found, each in its smallest form."""
+"""Faults that fuzzing led to, each in its smallest form."""
 
 import numpy as np
 import pytest

@@ -1,6 +1,7 @@
 """Checking cases in this process: plan each, compile them all at once, and replay each."""
 
 import collections
+import contextlib
 import os
 import re
 import shlex
@@ -11,12 +12,11 @@ from unittest import mock
 import numpy as np
 
 from tests.fuzz import idioms, values  # noqa: F401 (it adds ops)
-from tests.fuzz.compiling import compile_together
 from tests.fuzz.graphs import Graph
 from tests.fuzz.judge import LOOSE_RULES, Judge, Mismatch
 from tests.fuzz.planning import planning
 from tests.fuzz.sanitizers import compiler
-from zyxc import Tape, settings
+from zyxc import BackendError, Tape, settings
 from zyxc.backends.devices import backend_for
 from zyxc.graph.interpreter import interpret
 from zyxc.tensor.handle import view_of
@@ -105,6 +105,14 @@ def _arrays(cells):
 def _require_unchanged(arrays, before, message):
     if any(now.tobytes() != then.tobytes() for now, then in zip(arrays, before, strict=True)):
         raise Mismatch(message)
+
+
+def compile_together(backend, codes):
+    """If that fails, each plan compiles its own when it loads, which shows whose fault it is."""
+    if backend.name == "c":
+        backend._binaries._jobs = 1  # A case's threads may be more than the machine's cores.
+    with contextlib.suppress(BackendError):
+        backend.compile(codes)
 
 
 def check(cases, device):
