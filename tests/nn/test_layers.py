@@ -125,7 +125,11 @@ CASES = [
     layer("RMSNorm", (4, 9), 0.1, False).on(line),
     layer("GroupNorm", 2, 4).on(image),
     layer("GroupNorm", 4, 4, 0.1, False).on(line),
+    layer("GroupNorm", 2, 4, bias=False).on(line),
     layer("BatchNorm1d", 4).on(row),
+    layer("BatchNorm1d", 4, bias=False).on(row),
+    layer("Identity", 4, eps=0.1).on(row),
+    layer("MaxPool1d", np.int64(2)).on(line),
     layer("BatchNorm1d", 4, momentum=None, affine=False).on(line),
     layer("BatchNorm2d", 4, 0.1, 0.3).on(image),
     layer("BatchNorm2d", 4, track_running_stats=False).on(image),
@@ -163,6 +167,10 @@ CASES = [
     ),
     layer("TransformerEncoder", encoder, 2, layer("LayerNorm", 4)).on(sequence, causal),
     layer("TransformerDecoder", decoder, 2).on(sequence, memory, memory_mask=hidden(5, 6)),
+    layer("TransformerEncoder", encoder, 1, enable_nested_tensor=False).on(sequence),
+    layer("Transformer", 4, 2, 1, 1, 7, 0.0, "relu", layer("TransformerEncoder", encoder, 2)).on(
+        memory, sequence
+    ),
     layer("Transformer", 4, 2, 1, 1, 7, 0.0).on(memory, sequence, tgt_mask=causal),
     layer("MSELoss").on(row, floats(5, 4)),
     layer("L1Loss", reduction="sum").on(row, floats(5, 4)),

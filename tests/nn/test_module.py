@@ -68,6 +68,43 @@ def test_containers():
         chain[3]
 
 
+def test_a_module_set_on_a_container_joins_it():
+    chain = nn.Sequential(nn.ReLU())
+    chain.head = None
+    chain.head = nn.Linear(1, 2)
+    chain.add_module("tail", nn.Linear(2, 3, bias=False))
+    assert chain(Tensor([1.0])).shape == (3,)
+    assert list(chain.state_dict()) == ["head.weight", "head.bias", "tail.weight"]
+    assert chain.head is chain[1]
+
+
+def test_appending_to_a_slice_replaces_nothing():
+    layers = [nn.ReLU(), nn.Tanh(), nn.Sigmoid(), nn.GELU()]
+    chain = nn.Sequential(*layers[:3])[1:]
+    chain += layers[3:]
+    assert list(chain) == layers[1:]
+
+
+def test_train_and_apply_heed_overrides_and_stop_at_owners():
+    class FixedNorm(nn.BatchNorm1d):
+        def train(self, mode=True):
+            return super().train(False)
+
+    model = Nested()
+    model.blocks.append(FixedNorm(1))
+    assert [module.training for module in model.train().modules()] == [True] * 3 + [False, True]
+    visited = []
+    model.apply(visited.append)
+    assert visited == [*model.children(), model]
+
+
+def test_batch_norm_loads_weights_without_a_count():
+    model = nn.Sequential(nn.BatchNorm1d(1))
+    state = {f"0.{name}": [3.0] for name in ("weight", "bias", "running_mean", "running_var")}
+    assert model.load_state_dict(state) == ([], [])
+    assert values(model) == state | {"0.num_batches_tracked": 0}
+
+
 def test_snapshots_stay_and_loading_reaches_a_frozen_tape():
     model = nn.Linear(2, 1)
     step = frozen_training(model)
@@ -133,6 +170,7 @@ def test_conversion_keeps_ties_and_integers():
     assert {tensor.dtype for tensor in model.parameters()} == {DType.F64}
     assert model.tied.weight is model.first.weight
     assert (model.seen.dtype, model.ids.dtype) == (DType.F64, DType.I64)
+    assert model.to("half").gain.dtype is DType.F16
     with pytest.raises(zyxc.DTypeError, match="cannot become I32"):
         model.to(DType.I32)
 
@@ -147,6 +185,39 @@ def test_jit_follows_mode_and_conversion():
     assert (run(ids).numpy() == 0).any()
     model.to(DType.F64)
     assert run(ids).dtype is DType.F64
+
+
+def test_jit_follows_requires_grad():
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    count = zyxc.jit(lambda x: x * len(model.parameters()))
+    for is_trained, expected in [(True, 4), (False, 2), (True, 4)]:
+        model[0].requires_grad_(is_trained)
+        assert count(Tensor(1)).item() == expected
+
+
+def test_jit_traces_once_a_function_that_switches_modes_and_back():
+    model, traces = nn.Dropout(0.5), []
+
+    @zyxc.jit
+    def evaluate(x):
+        traces.append(None)
+        y = model.eval()(x)
+        model.train()
+        return y
+
+    assert [evaluate(Tensor(1.0)).item() for _ in range(3)] == [1] * 3
+    assert len(traces) == 1
+    model.eval()
+    assert evaluate(Tensor(1.0)).item() == 1
+    assert model.training
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("role", ["weight", "pos_weight"])
+def test_a_loss_made_under_jit_is_weighted_by_each_call(role):
+    loss = zyxc.jit(lambda x, w: nn.BCEWithLogitsLoss(**{role: w * 2})(x, x + 1))
+    for weight in (1.0, 2.0, 3.0):
+        assert loss(Tensor([0.0]), Tensor([weight])).item() == pytest.approx(2 * weight * np.log(2))
 
 
 def test_a_model_made_on_the_tape_keeps_what_it_learns():

@@ -263,3 +263,13 @@ def test_threads_may_call_while_another_traces():
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda n: add(Tensor.ones(1 + n % 4)), range(100)))
     assert total.item() == 250
+
+
+def test_replacing_a_tensor_in_an_argument_is_warned_of():
+    @zyxc.jit
+    def advance(state):
+        state["hidden"] = state["hidden"] + 1
+
+    with pytest.warns(zyxc.ZyxcWarning, match="works on a copy") as caught:
+        advance({"hidden": Tensor(0.0)})
+    assert caught[0].filename == __file__

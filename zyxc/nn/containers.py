@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ from zyxc.nn.module import Module
 
 
 class _Container(Module):
-    """Its items are named by their keys alone, with no attribute name before them."""
+    """Its items are named by their keys alone. A module set as an attribute becomes one too."""
 
     _items: dict[str, Any]
 
@@ -35,8 +36,10 @@ class _Container(Module):
         return self._items[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self).get("_items", ()):
+        items = vars(self).get("_items")
+        if items is not None and (name in items or isinstance(value, Module)):
             self._put(name, value)
+            vars(self).pop(name, None)
         else:
             super().__setattr__(name, value)
 
@@ -49,13 +52,17 @@ class ModuleList(_Container):
         self.extend(modules or ())
 
     def append(self, module: Callable[..., Any]) -> Self:
-        self._put(str(len(self)), module)
+        # A slice of a Sequential keeps its names, so the next number may be taken.
+        names = map(str, itertools.count(len(self)))
+        self._put(next(name for name in names if name not in self._items), module)
         return self
 
     def extend(self, modules: Iterable[Callable[..., Any]]) -> Self:
         for module in list(modules):
             self.append(module)
         return self
+
+    __iadd__ = extend
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._items.values())

@@ -78,6 +78,9 @@ class Embedding(Module):
 
 
 class Identity(Module):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Takes any arguments, so that it can stand in for another layer."""
+
     def forward(self, x: Tensor) -> Tensor:
         return x
 

@@ -20,7 +20,12 @@ class _WeightedLoss(_Loss):
 
     def __init__(self, weight: Tensor | None = None, *, reduction: str = "mean") -> None:
         super().__init__(reduction=reduction)
-        self.register_buffer("weight", weight)
+        self._hold("weight", weight)
+
+    def _hold(self, name: str, weight: Tensor | None) -> None:
+        """As a buffer, but never as a copy: a loss made on a tape may be weighted by an input."""
+        self.register_buffer(name, None)
+        setattr(self, name, weight if isinstance(weight, Tensor | None) else Tensor(weight))
 
 
 class MSELoss(_Loss):
@@ -67,7 +72,7 @@ class BCEWithLogitsLoss(_WeightedLoss):
         pos_weight: Tensor | None = None,
     ) -> None:
         super().__init__(weight, reduction=reduction)
-        self.register_buffer("pos_weight", pos_weight)
+        self._hold("pos_weight", pos_weight)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return input.binary_cross_entropy_with_logits(

@@ -5,17 +5,20 @@ from __future__ import annotations
 import textwrap
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
 from zyxc.backends.devices import canonical_device
 from zyxc.errors import DTypeError, ShapeError
-from zyxc.graph.dtypes import AnyDType, DType, as_dtype
+from zyxc.graph.dtypes import AnyDType, as_dtype
 from zyxc.nn.state import Parameter, conformed, require_keys, require_mapping
+from zyxc.tensor.conversion import names_dtype
 from zyxc.tensor.handle import as_state, assign, node_of
-from zyxc.tensor.recording import assume
+from zyxc.tensor.recording import assume, set_assumed
 from zyxc.tensor.tensor import Tensor
 
-_DTYPE_NAMES = {dtype.value for dtype in DType}
+# The modules whose `train` or `apply` is under way, so that a reference back to one ends there.
+_entered: ContextVar[tuple[Module, ...]] = ContextVar("entered", default=())
 
 
 class IncompatibleKeys(NamedTuple):
@@ -42,9 +45,10 @@ class Module:
     _is_trainable = True
     _conversions = 0
     _buffers: Mapping[str, bool] = types.MappingProxyType({})  # name: whether it is saved
+    _optional_keys: tuple[str, ...] = ()  # of tensors that a state dict may lack
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        assume(self, "_conversions", self._conversions)
+        assume(self, "_conversions")
         return self.forward(*args, **kwargs)
 
     def _no_forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -54,19 +58,19 @@ class Module:
 
     @property
     def training(self) -> bool:
-        assume(self, "_training", self._training)
+        assume(self, "_training")
         return self._training
 
     @training.setter
     def training(self, mode: bool) -> None:
-        self._training = mode
+        set_assumed(self, "_training", mode)
 
     def train(self, mode: bool = True) -> Self:
         """Switch dropout and batch norm. A frozen tape keeps the mode that it was recorded in."""
         if not isinstance(mode, bool):
             raise DTypeError(f"train takes True or False, got {mode!r}")
-        for module in self.modules():
-            module.training = mode
+        self.training = mode
+        self._for_children(lambda child: child.train(mode))  # A child may override `train`.
         return self
 
     def eval(self) -> Self:
@@ -75,7 +79,7 @@ class Module:
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """With False, leave this module's tensors out of `parameters()`. They are still saved."""
         for module in self.modules():
-            module._is_trainable = requires_grad
+            set_assumed(module, "_is_trainable", requires_grad)
         return self
 
     def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
@@ -84,6 +88,9 @@ class Module:
             tensor = as_state(tensor) if isinstance(tensor, Tensor) else Parameter(tensor)
         setattr(self, name, tensor)
         self._buffers = {**self._buffers, name: persistent}
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        setattr(self, name, module)
 
     def _attributes(self) -> Iterable[tuple[str, Any]]:
         """What this module holds, under the names that a state dict gives it."""
@@ -98,6 +105,16 @@ class Module:
 
     def children(self) -> list[Module]:
         return [child for _, child in self.named_children()]
+
+    def _for_children(self, action: Callable[[Module], object]) -> None:
+        owners = (*_entered.get(), self)
+        token = _entered.set(owners)
+        try:
+            for child in self.children():
+                if not any(child is owner for owner in owners):
+                    action(child)
+        finally:
+            _entered.reset(token)
 
     def _descend(self, path: str = "", *above: Module) -> Iterator[tuple[str, Module]]:
         """Every module under every name that it has, but for references back to an owner."""
@@ -115,8 +132,7 @@ class Module:
 
     def apply(self, function: Callable[[Module], object]) -> Self:
         """Call `function` on every module, children before their owner."""
-        for child in self.children():
-            child.apply(function)
+        self._for_children(lambda child: child.apply(function))
         function(self)
         return self
 
@@ -126,11 +142,14 @@ class Module:
                 if isinstance(held, Tensor):
                     is_buffer = name in module._buffers or not held.dtype.is_float
                     is_saved = module._buffers.get(name, True)
-                    yield _Held(_joined(path, name), held, module, is_buffer, is_saved)
+                    is_needed = is_saved and name not in module._optional_keys
+                    yield _Held(_joined(path, name), held, module, is_buffer, is_saved, is_needed)
 
     def named_parameters(self) -> list[tuple[str, Tensor]]:
         """The trainable tensors, in a stable order. One that is shared appears once."""
         found = [held for held in self._tensors() if not held.is_buffer]
+        for held in found:
+            assume(held.owner, "_is_trainable")
         fixed = {id(held.tensor) for held in found if not held.owner._is_trainable}
         return _once((held.name, held.tensor) for held in found if id(held.tensor) not in fixed)
 
@@ -175,7 +194,8 @@ class Module:
         """Assign tensors or arrays by name. If this raises, the module is as it was."""
         require_mapping(state_dict)
         targets = self._saved()
-        missing = [name for name in targets if name not in state_dict]
+        needed = [held.name for held in self._tensors() if held.is_needed]
+        missing = [name for name in needed if name not in state_dict]
         unexpected = [name for name in state_dict if name not in targets]
         if strict:
             require_keys(missing, unexpected, "pass strict=False to load the keys that match")
@@ -194,7 +214,7 @@ class Module:
         A tensor cannot change its dtype, so conversion makes new ones: convert a model before
         freezing a tape or making parameter groups from it.
         """
-        if dtype is None and (not isinstance(device, str) or device in _DTYPE_NAMES):
+        if dtype is None and (not isinstance(device, str) or names_dtype(device)):
             device, dtype = None, device
         if device is not None and not isinstance(device, str):
             raise DTypeError(f"to takes a device and then a dtype, got {device!r} and {dtype!r}")
@@ -203,8 +223,7 @@ class Module:
         if wanted and not wanted.is_float:
             raise DTypeError(f"to: parameters are floats, so a module cannot become {wanted}")
         converted: dict[int, Tensor] = {}
-        tensors = _once((held.name, held.tensor) for held in self._tensors())
-        for _, tensor in tensors:
+        for _, tensor in _once((held.name, held.tensor) for held in self._tensors()):
             if wanted and tensor.dtype.is_float and tensor.dtype is not wanted:
                 converted[id(tensor)] = Parameter(tensor, wanted, place)
             elif place:
@@ -244,6 +263,7 @@ class _Held(NamedTuple):
     owner: Module
     is_buffer: bool
     is_saved: bool
+    is_needed: bool  # when loading
 
 
 def _joined(path: str, name: str) -> str:

@@ -59,6 +59,8 @@ class GroupNorm(Module):
         affine: bool = True,
         device: str | None = None,
         dtype: AnyDType | None = None,
+        *,
+        bias: bool = True,
     ) -> None:
         require_sizes(self, num_groups=num_groups, num_channels=num_channels)
         require_multiple(self, num_channels=num_channels, num_groups=num_groups)
@@ -66,7 +68,7 @@ class GroupNorm(Module):
         make = Maker.of(self, device, dtype)
         self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
         self.weight = make.filled(1, num_channels) if affine else None
-        self.bias = make.filled(0, num_channels) if affine else None
+        self.bias = make.filled(0, num_channels) if affine and bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         return x.group_norm(self.num_groups, self.weight, self.bias, self.eps)
@@ -79,6 +81,7 @@ class BatchNorm(Module):
     """
 
     _ranks: ClassVar[tuple[int, ...]] = ()
+    _optional_keys = ("num_batches_tracked",)  # Older published weights have no count.
     running_mean: Tensor | None = None
     running_var: Tensor | None = None
     num_batches_tracked: Tensor | None = None
@@ -92,6 +95,8 @@ class BatchNorm(Module):
         track_running_stats: bool = True,
         device: str | None = None,
         dtype: AnyDType | None = None,
+        *,
+        bias: bool = True,
     ) -> None:
         require_sizes(self, num_features=num_features)
         require_between(self, 0, eps=eps)
@@ -99,7 +104,7 @@ class BatchNorm(Module):
         make = Maker.of(self, device, dtype)
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         self.weight = make.filled(1, num_features) if affine else None
-        self.bias = make.filled(0, num_features) if affine else None
+        self.bias = make.filled(0, num_features) if affine and bias else None
         if track_running_stats:
             self.register_buffer("running_mean", make.filled(0, num_features))
             self.register_buffer("running_var", make.filled(1, num_features))

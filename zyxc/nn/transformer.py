@@ -118,9 +118,19 @@ class _Stack(Module):
 
 
 class TransformerEncoder(_Stack):
-    """`num_layers` copies of a layer, which all start with its weights."""
+    """`num_layers` copies of a layer, which all start with its weights.
 
-    def __init__(self, encoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
+    `enable_nested_tensor` and `mask_check` tune a fast path of PyTorch's, and change nothing here.
+    """
+
+    def __init__(
+        self,
+        encoder_layer: Module,
+        num_layers: int,
+        norm: Module | None = None,
+        enable_nested_tensor: bool = True,
+        mask_check: bool = True,
+    ) -> None:
         super().__init__(encoder_layer, num_layers, norm)
 
     def forward(
@@ -166,7 +176,8 @@ class Transformer(Module):
         dim_feedforward: int = 2048,
         dropout: float = 0.1,
         activation: str | Function = "relu",
-        *,
+        custom_encoder: Module | None = None,
+        custom_decoder: Module | None = None,
         layer_norm_eps: float = 1e-5,
         batch_first: bool = True,
         norm_first: bool = False,
@@ -177,12 +188,16 @@ class Transformer(Module):
         sizes = d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps
         layer = *sizes, batch_first, norm_first, bias, device, dtype
         norm = d_model, layer_norm_eps, True, bias, device, dtype
-        self.encoder = TransformerEncoder(
-            TransformerEncoderLayer(*layer), num_encoder_layers, LayerNorm(*norm)
-        )
-        self.decoder = TransformerDecoder(
-            TransformerDecoderLayer(*layer), num_decoder_layers, LayerNorm(*norm)
-        )
+        encoder, decoder = custom_encoder, custom_decoder
+        if encoder is None:
+            encoder = TransformerEncoder(
+                TransformerEncoderLayer(*layer), num_encoder_layers, LayerNorm(*norm)
+            )
+        if decoder is None:
+            decoder = TransformerDecoder(
+                TransformerDecoderLayer(*layer), num_decoder_layers, LayerNorm(*norm)
+            )
+        self.encoder, self.decoder = encoder, decoder
         for parameter in self.parameters():
             if parameter.ndim > 1:
                 xavier_uniform_(parameter)

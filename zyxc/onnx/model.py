@@ -113,7 +113,7 @@ class Model(Module):
         return given
 
     def _traced(self, feeds: Mapping[str, Any]) -> list[Any]:
-        assume(self, "_conversions", self._conversions)
+        assume(self, "_conversions")
         return list(map(as_output, self._graph.run({**self._weights, **feeds}, {})))
 
 

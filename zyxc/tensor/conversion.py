@@ -38,7 +38,7 @@ def to(
     target_device = None
     if isinstance(target, Handle):
         target_dtype, target_device = target.dtype, target.device
-    elif isinstance(target, str) and not _names_dtype(target):
+    elif isinstance(target, str) and not names_dtype(target):
         target_device = target
     else:
         target_dtype = target
@@ -49,7 +49,8 @@ def to(
     return placed(x, device or target_device)
 
 
-def _names_dtype(text: str) -> bool:
+def names_dtype(text: str) -> bool:
+    """Whether an argument of `to` is a dtype, and so no device."""
     try:
         as_dtype(text)
     except (DTypeError, SyntaxError, ValueError):

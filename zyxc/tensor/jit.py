@@ -17,6 +17,7 @@ from zyxc.locks import fork_safe_lock
 from zyxc.plan import Options
 from zyxc.tensor.frozen import FrozenTape
 from zyxc.tensor.handle import node_of, view_of
+from zyxc.tensor.lines import user_frame
 from zyxc.tensor.outline import Outline, filled, outline_of, outline_of_call, require_plain
 from zyxc.tensor.recording import Cell, Recording, thread
 from zyxc.tensor.trace import close
@@ -127,7 +128,15 @@ class Jitted(Generic[P, R]):
 
     def _called(self, arguments: _Arguments, tensors: list[Tensor]) -> R:
         kwargs, *args = (filled(outline, tensors) for outline in arguments)
-        return self._function(*args, **kwargs)
+        result = self._function(*args, **kwargs)
+        left: dict[int, Tensor] = {}
+        outline_of_call(args, kwargs, left)
+        if list(left) != list(map(id, tensors)):
+            _warn(
+                "changed which tensors a list, dict or dataclass among its arguments holds, but it "
+                "works on a copy of that. Update the tensors with assign(), or return the new ones."
+            )
+        return result
 
     def _new_version(self, arguments: _Arguments, tensors: list[Tensor]) -> _Version:
         version, kept_tensors = self._trace(arguments, tensors)
@@ -136,11 +145,9 @@ class Jitted(Generic[P, R]):
             self._set_up.add(arguments)
             return version
         if kept_tensors:
-            warnings.warn(
-                "a function under jit keeps a new tensor on every call, which its replays cannot "
-                "do. Update the tensor that it keeps with assign(), or return the new one.",
-                ZyxcWarning,
-                stacklevel=3,
+            _warn(
+                "keeps a new tensor on every call, which its replays cannot do. "
+                "Update the tensor that it keeps with assign(), or return the new one."
             )
         self._set_up.discard(arguments)
         older = self._versions.get(arguments, [])
@@ -175,10 +182,18 @@ class Jitted(Generic[P, R]):
             pinned=pinned,
             reached=set(map(id, (*trace.state, *trace.held, *trace.looked_at))),
             targets=[positions.get(id(cell), cell) for cell in trace.written],
-            assumptions=list(recording.assumptions.values()),
+            assumptions=recording.assumptions(),
             looked_at=[(cell, cell._node) for cell in trace.looked_at],
         )
         return version, kept_tensors or bool(trace.restarted)
+
+
+def _warn(fault: str) -> None:
+    caller = user_frame()
+    message = f"a function under jit {fault}"
+    shown = caller.f_globals.setdefault("__warningregistry__", {})
+    file, line = caller.f_code.co_filename, caller.f_lineno
+    warnings.warn_explicit(message, ZyxcWarning, file, line, registry=shown)
 
 
 def _taken_apart(result: Any) -> tuple[Outline, list[Tensor]]:

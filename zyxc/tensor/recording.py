@@ -6,7 +6,7 @@ import math
 import threading
 import weakref
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from zyxc.graph import build
 from zyxc.graph.node import Node, by_age, next_serial
@@ -47,6 +47,13 @@ class Read(NamedTuple):
     line: int
 
 
+class _Assumption(NamedTuple):
+    """The value of an attribute. Its owner may be a module that is made and dropped on the tape."""
+
+    owner: weakref.ref[object]
+    value: object
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.open: list[Recording] = []
@@ -67,7 +74,8 @@ class Recording:
         self.lines = Lines()
         self.reads: list[Read] = []
         self.collectives: list[Node] = []
-        self.assumptions: dict[tuple[int, str], tuple[object, str, object]] = {}
+        # By the owner's id, the attribute's name, and whether it was set and not only read.
+        self._assumptions: dict[tuple[int, str, bool], _Assumption] = {}
         # For jit: the tensor behind each stand-in by its id, and every tensor that an op returned.
         self.originals: dict[int, Cell] = {}
         self.returned: list[weakref.ref[Cell]] | None = None
@@ -192,6 +200,24 @@ class Recording:
             if (cell := owner()) is not None and len(self.values_of(cell)) > 1
         }
 
+    def assumptions(self) -> list[tuple[object, str, object]]:
+        """Each (owner, name, value) that has to hold for a replay to stand for this recording."""
+        return [
+            (owner, name, assumption.value)
+            for (_, name, _), assumption in self._assumptions.items()
+            if (owner := assumption.owner()) is not None
+        ]
+
+    def note_attribute(self, owner: object, name: str, is_set: bool) -> None:
+        """Of the reads of an attribute only the first counts, and none after it has been set."""
+        if not is_set:
+            for was_set in (False, True):
+                earlier = self._assumptions.get((id(owner), name, was_set))
+                if earlier and earlier.owner() is owner:
+                    return
+        assumption = _Assumption(weakref.ref(owner), getattr(owner, name))
+        self._assumptions[id(owner), name, is_set] = assumption
+
     def roll_back(self) -> None:
         """Undo assigns and collectives. This tape still knows them; to others they never were."""
         if self.is_rolled_back:
@@ -245,7 +271,20 @@ def note_read(node: Node) -> None:
         recording.reads.append(Read(node, frame.f_code.co_filename, frame.f_lineno))
 
 
-def assume(owner: object, name: str, value: Any) -> None:
-    """Note that what is being traced holds only while `owner.name` is `value`."""
-    for recording in thread.open:
-        recording.assumptions.setdefault((id(owner), name), (owner, name, value))
+def assume(owner: object, name: str) -> None:
+    """Note that what jit is tracing holds only while `owner.name` has its present value."""
+    if recording := _jit_recording():
+        recording.note_attribute(owner, name, is_set=False)
+
+
+def set_assumed(owner: object, name: str, value: object) -> None:
+    """Set `owner.name`. No replay does that, so a trace holds only at the last value it set."""
+    setattr(owner, name, value)
+    if recording := _jit_recording():
+        recording.note_attribute(owner, name, is_set=True)
+
+
+def _jit_recording() -> Recording | None:
+    """A function under jit is traced only when no tape is open, so its recording is outermost."""
+    recordings = thread.open
+    return recordings[0] if recordings and recordings[0].returned is not None else None
