@@ -24,7 +24,7 @@ def load(folder: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
     return images[:, None].astype(np.float32) / 255, labels.astype(np.int64)
 
 
-def network(width: int, height: int, breadth: int) -> nn.Module:
+def network(width: int, rows: int, columns: int) -> nn.Module:
     def stage(inputs: int, outputs: int) -> nn.Module:
         convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
         return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2))
@@ -33,7 +33,7 @@ def network(width: int, height: int, breadth: int) -> nn.Module:
         stage(1, width),
         stage(width, 2 * width),
         nn.Flatten(),
-        nn.Linear(2 * width * (height // 4) * (breadth // 4), 8 * width),
+        nn.Linear(2 * width * (rows // 4) * (columns // 4), 8 * width),
         nn.ReLU(),
         nn.Linear(8 * width, 10),
     )

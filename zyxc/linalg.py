@@ -13,10 +13,13 @@ from zyxc.graph.checks import check
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node, Shape
 from zyxc.graph.ops import Op
+from zyxc.tensor.axes import without
+from zyxc.tensor.diagonals import diagonal_of
 from zyxc.tensor.functional.operands import real, require_choice, require_one_dtype
-from zyxc.tensor.functional.pieces import diagonal, rounded, total
+from zyxc.tensor.functional.pieces import rounded, total
 from zyxc.tensor.functional.products import multiplied
 from zyxc.tensor.handle import wrap
+from zyxc.tensor.logic import is_nan
 from zyxc.tensor.promotion import array_node, broadcast_shapes, with_rule
 from zyxc.tensor.tensor import Tensor
 
@@ -38,7 +41,7 @@ def trace(A: Tensor) -> Tensor:
     x = array_node("trace", A)
     if len(x.shape) < 2:
         raise ShapeError(f"trace needs matrices of shape (..., rows, columns), got {x.shape}")
-    entries = diagonal(x if x.dtype.is_float else build.cast(x, DType.I64))
+    entries = diagonal_of(x if x.dtype.is_float else build.cast(x, DType.I64))
     return wrap(total(entries, [len(entries.shape) - 1]))
 
 
@@ -53,8 +56,7 @@ def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
     x = _square("cholesky", A)
     x = _transposed(x) if upper else x
     lower = build.call("cholesky", [x], x.shape, x.dtype)
-    pivots = diagonal(lower)
-    failed, matrix, pivot = _first(pivots.apply(Op.NE, pivots))
+    failed, matrix, pivot = _first(is_nan(diagonal_of(lower)))
     message = (
         "cholesky needs positive definite matrices, but in batch element {} pivot {} is not "
         "positive (the leading minor of order {}); add a small multiple of the identity"
@@ -194,7 +196,7 @@ def _eigensystem(x: Node) -> tuple[Node, Node]:
 
 
 def _converged(name: str, result: Node, values: Node) -> Node:
-    failed, matrix, _ = _first(values.apply(Op.NE, values))
+    failed, matrix, _ = _first(is_nan(values))
     message = f"{name} found no eigenvalues for batch element {{}}; look for NaN or infinity in it"
     return check(result, failed, LinAlgError, message, matrix)
 
@@ -259,6 +261,4 @@ def _for_each_entry(scalars: Node, matrices: Node) -> Node:
 
 def _part(packed: Node, from_end: int, index: int) -> Node:
     axis = len(packed.shape) + from_end
-    return build.reshape(
-        build.narrow(packed, axis, index, 1), packed.shape[:axis] + packed.shape[axis + 1 :]
-    )
+    return build.reshape(build.narrow(packed, axis, index, 1), without(packed.shape, axis))

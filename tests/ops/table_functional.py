@@ -25,7 +25,7 @@ def in_float32(function):
 def rotated(x, positions=0, *, base=10000.0, interleaved=False):
     """Rotary embedding as a product of complex numbers."""
     width = x.shape[-1]
-    if isinstance(positions, int):
+    if np.ndim(positions) == 0:
         positions = positions + torch.arange(x.shape[-2])
     angles = positions[..., None] * base ** (-torch.arange(0, width, 2) / width)
     parts = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
@@ -75,6 +75,7 @@ PRODUCTS = [
     Row("bmm", floats(2, 3, 5), second(2, 5, 3)),
     Row("mv", floats(3, 5), second(5)),
     Row("dot", floats(7), second(7)),
+    Row("outer", np.int64([0, -1, 2]), second(5)),
     Row("outer", np.float32([0, -1, 2]), second(5), signed_zeros=True),
     Row("addmm", floats(3), second(2, 5), third(5, 3), beta=0.5, alpha=2),
     Row("addmm", np.float32(np.nan)[None], second(2, 5), third(5, 3), beta=0),
@@ -143,6 +144,8 @@ EMBEDDINGS = [
     Row("embedding", np.array(1), floats(3, 5)),
     Row("embedding", integers(0, 2), floats(3, 5)),
     Row("rotary_embedding", floats(2, 5, 6), reference=rotated),
+    Row("rotary_embedding", floats(5, 6), np.int64(3), reference=rotated),
+    Row("rotary_embedding", floats(5, 6), np.array(3), reference=rotated),
     Row("rotary_embedding", floats(5, 6), 3, base=50.0, interleaved=True, reference=rotated),
     Row("rotary_embedding", floats(2, 3, 5, 4), integers(2, 1, 5, low=0), reference=rotated),
 ]

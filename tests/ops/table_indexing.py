@@ -56,6 +56,8 @@ ROWS = [
             (GRID, ALL, ROWS_AT[:3]),
             (ALL, ROWS_AT, None, ROWS_AT),
             (1, ALL, ROWS_AT),
+            (np.array(1), ALL, ROWS_AT),
+            (GRID, np.array(-1), ROWS_AT[:3]),
             (np.s_[1:], ROWS_AT, 2),
             (GRID, GRID, GRID),
         ]

@@ -51,6 +51,8 @@ ROWS = [
     within("randint", -3, 4, -3, 4, (5, 9)),
     within("randint", 0, 100, 100, (37,), dtype=DType.U8),
     Row("randint", 7, 8, size=(3,)),
+    Row("randint", 1, size=(3,)),
+    within("randint", 0, 2, 2, (9,), dtype=DType.Bool),
     Row(
         "uniform_",
         call=lambda: Tensor.uniform_(2, from_=3, to_=4).floor(),

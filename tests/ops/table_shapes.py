@@ -80,6 +80,7 @@ ROWS = [
     *(Row("split", X, sizes, -1) for sizes in (2, 9, [1, 0, 4])),
     Row("split", EMPTY, 2, 1),
     *(Row("chunk", x, count, 1) for x, count in [(MATRIX, 3), (MATRIX, 4), (X, 5), (EMPTY, 2)]),
+    *(Row("tensor_split", MATRIX, np.int64(cuts), 1, frozen=False) for cuts in ([2], [1, 4])),
     *(Row("tensor_split", MATRIX, cuts, 1) for cuts in (4, [1, 4], [4, 2, 9])),
     *(Row("unfold", floats(2, 9), 1, *window) for window in [(3, 1), (2, 2), (2, 4), (9, 1)]),
     Row("unfold", MATRIX, 0, 3, 1),

@@ -76,6 +76,17 @@ def test_dropout_keeps_the_mean_and_drops_whole_channels_when_asked():
     assert set(Tensor.ones(4, 9, 2, 3).dropout2d().sum((2, 3)).flatten().tolist()) == {0, 12}
 
 
+@pytest.mark.parametrize(
+    ("spatial", "rank", "independent"),
+    [(1, 2, 1), (1, 3, 2), (2, 3, 2), (2, 4, 2), (2, 5, 2), (3, 4, 1), (3, 5, 2)],
+)
+def test_channel_dropout_draws_along_the_axes_that_pytorch_does(spatial, rank, independent):
+    shape = (32, 8, 4, 3, 2)[:rank]
+    dropped = getattr(Tensor.ones(shape), f"dropout{spatial}d")().numpy()
+    varies = [bool(np.ptp(dropped, axis).any()) for axis in range(rank)]
+    assert varies == [axis < independent for axis in range(rank)]
+
+
 def test_values_depend_on_the_seed_and_the_order_of_creation_only():
     first, second = Tensor.rand(5), Tensor.randn(5)
     expected = [second.tolist(), first.tolist()][::-1]

@@ -76,7 +76,9 @@ def unique(self: Tensor, *, return_inverse: bool = False, return_counts: bool = 
         values.ravel(), return_inverse=True, return_counts=True, equal_nan=False
     )
     wanted = [(distinct, self.dtype)]
-    wanted += [(inverse.reshape(self.shape), DType.I64)] if return_inverse else []
-    wanted += [(counts, DType.I64)] if return_counts else []
+    if return_inverse:
+        wanted.append((inverse.reshape(self.shape), DType.I64))
+    if return_counts:
+        wanted.append((counts, DType.I64))
     results = tuple(Handle.tensor_class(*part, self._node.device) for part in wanted)
     return results if len(results) > 1 else results[0]

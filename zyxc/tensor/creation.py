@@ -133,8 +133,11 @@ def linspace(
 ) -> Tensor:
     start, end = scalar_of("linspace", start), scalar_of("linspace", end)
     (count,) = shape = shape_of("linspace", steps)
+    wanted = dtype_or(dtype, DType.F32)
+    held_by("linspace", start, wanted)
+    held_by("linspace", end, wanted)
     step = (end - start) / max(1, count - 1)
     at = build.iota(shape, 0, DType.F64)
     # Each half counts from its own end, so that both ends are exact.
     values = build.where(at < count / 2, at * step + start, (at - (count - 1)) * step + end)
-    return placed(build.cast(values, dtype_or(dtype, DType.F32)), device)
+    return placed(build.cast(values, wanted), device)

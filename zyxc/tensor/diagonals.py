@@ -36,15 +36,20 @@ def triu(self: Tensor, diagonal: int = 0) -> Tensor:
     return wrap(build.where(_offsets(self.shape) >= cut, node_of(self), 0))
 
 
-def diagonal(self: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    require_rank("diagonal", self.shape, 2)
-    rank, offset = self.ndim, integer("diagonal", offset)
-    x = moved(node_of(self), axes_of("diagonal", (dim1, dim2), rank), [rank - 2, rank - 1])
+def diagonal_of(x: Node, offset: int = 0) -> Node:
+    """A view of a diagonal of the last two axes, which replaces them."""
     *batch, rows, columns = x.shape
     row, column = max(0, -offset), max(0, offset)
     count = max(0, min(rows - row, columns - column))
     flat = build.reshape(x, (*batch, rows * columns))
-    return wrap(build.narrow(flat, rank - 2, row * columns + column, count, columns + 1))
+    return build.narrow(flat, len(batch), row * columns + column, count, columns + 1)
+
+
+def diagonal(self: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    require_rank("diagonal", self.shape, 2)
+    rank, offset = self.ndim, integer("diagonal", offset)
+    x = moved(node_of(self), axes_of("diagonal", (dim1, dim2), rank), [rank - 2, rank - 1])
+    return wrap(diagonal_of(x, offset))
 
 
 def trace(self: Tensor) -> Tensor:

@@ -50,7 +50,6 @@ class FrozenTape:
         self.plan: Plan = plan_for(trace.program(), resolved)
         self._trace = trace
         self._options = resolved
-        self._disable = sorted(resolved.disable)
         self._runner = self.plan.runner()
         self._device = placed and resolved.device
         self._inputs = trace.placeholders[: trace.input_count]
@@ -72,12 +71,19 @@ class FrozenTape:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph, the present state and the plan for `zyxc.load`, wholly or not at all."""
         trace, basis = self._trace, self.plan.basis
-        program, cells = trace.program(), [*trace.state, *trace.held]
-        about = self._device, self._disable, basis["records"] if basis else [], trace.may_skip
+        cells = [*trace.state, *trace.held]
         with eager.state_lock:
             nodes = list(map(_current_node, cells))  # No replay overwrites a node that is held.
-        arrays = eager.arrays_of(nodes)
-        tapefile.write(Path(path), tapefile.Contents(program, trace.output_count, arrays, *about))
+        contents = tapefile.Contents(
+            program=trace.program(),
+            output_count=trace.output_count,
+            arrays=eager.arrays_of(nodes),
+            device=self._device,
+            disable=sorted(self._options.disable),
+            records=basis["records"] if basis else [],
+            may_skip=trace.may_skip,
+        )
+        tapefile.write(Path(path), contents)
 
     def _repr_html_(self) -> str:
         """The page of `zyxc explain --html`, for a notebook."""

@@ -324,4 +324,8 @@ def _to_array(data: Any, dtype: DType | None) -> Array:
             f"data of dtype {array.dtype}; convert it to real numbers first"
         )
     found = as_dtype(array.dtype)
+    # NumPy makes floats of integers that lie on both sides of I64's upper bound.
+    may_be_rounded = found.is_float and type(first) is int and not dtype
+    if may_be_rounded and all(isinstance(x, int) for x in np.asarray(data, object).flat):
+        raise DTypeError("Tensor: these integers do not all fit in I64; give U64 or a float dtype")
     return copied(array, dtype or (DType.F32 if found is DType.F64 and not is_typed else found))

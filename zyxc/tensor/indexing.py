@@ -75,10 +75,15 @@ def for_slabs(table: Shape, indices: Node, axis: int) -> Node:
     return build.spread(indices, others, build.resized(table, axis, indices.size))
 
 
+def taken(table: Node, axis: int, indices: Node) -> Node:
+    """The slabs of `table` that `indices` name, one after another along `axis`."""
+    return build.gather(table, for_slabs(table.shape, indices, axis), axis)
+
+
 def _slabs(table: Node, indices: Node, axis: int) -> Node:
     """`table` with `axis` replaced by the axes of `indices`."""
-    gathered = build.gather(table, for_slabs(table.shape, indices, axis), axis)
-    return build.reshape(gathered, table.shape[:axis] + indices.shape + table.shape[axis + 1 :])
+    shape = table.shape[:axis] + indices.shape + table.shape[axis + 1 :]
+    return build.reshape(taken(table, axis, indices), shape)
 
 
 def _selected(x: Node, arrays: dict[int, Any]) -> Node:
@@ -126,7 +131,7 @@ def _span(entry: slice, size: int) -> range:
 
 
 def _subscripted(x: Node, key: Any) -> tuple[Node, dict[int, Any]]:
-    """The view of `x` that integers, slices and None give, and the index arrays by its axes."""
+    """What integers, slices and None leave of `x`, and the index arrays by its axes."""
     entries = [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
     spare = len(x.shape) - sum(map(_axes_used, entries))
     if spare < 0 or sum(entry is ... for entry in entries) > 1:
@@ -156,6 +161,8 @@ def _subscripted(x: Node, key: Any) -> tuple[Node, dict[int, Any]]:
                 )
             arrays[len(shape)] = np.flatnonzero(np.asarray(entry))
             shape.append(math.prod(covered))
+        elif not entry.ndim:  # As in PyTorch, a scalar tensor counts as an integer.
+            x = taken(x, axis, valid_indices("indexing", entry, x.shape[axis], from_end=True))
         else:
             arrays[len(shape)] = entry
             shape.append(x.shape[axis])

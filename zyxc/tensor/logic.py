@@ -199,9 +199,16 @@ def masked_fill(self: Tensor, mask: Operand, value: Operand) -> Tensor:
     return wrap(build.where(chosen, filling, build.expand(x, shape)))
 
 
+def _require_reachable(name: str, op: Op, bound: Operand, dtype: DType) -> None:
+    """Refuse a scalar beyond an integer `dtype`, if MAX or MIN would make it the result."""
+    if dtype.is_integer and isinstance(bound, int | np.integer) and (bound > 0) == (op is Op.MAX):
+        held_by(name, int(bound), dtype)
+
+
 def _extreme(name: str, op: Op) -> Binary:
     def choose(self: Operand, other: Operand) -> Tensor:
         (a, b), dtype = _ordered(name, self, other)
+        _require_reachable(name, op, other, dtype)
         return wrap(build.cast(a.apply(op, b), dtype))
 
     return choose
@@ -212,13 +219,15 @@ minimum = _extreme("minimum", Op.MIN)
 
 
 def fmax(self: Tensor, other: Operand) -> Tensor:
-    a, b = promoted("fmax", self, other)
-    return wrap(build.where((a >= b) | is_nan(b), a, b))
+    (a, b), dtype = _ordered("fmax", self, other)
+    _require_reachable("fmax", Op.MAX, other, dtype)
+    return wrap(build.cast(build.where((a >= b) | is_nan(b), a, b), dtype))
 
 
 def fmin(self: Tensor, other: Operand) -> Tensor:
-    a, b = promoted("fmin", self, other)
-    return wrap(build.where((a <= b) | is_nan(b), a, b))
+    (a, b), dtype = _ordered("fmin", self, other)
+    _require_reachable("fmin", Op.MIN, other, dtype)
+    return wrap(build.cast(build.where((a <= b) | is_nan(b), a, b), dtype))
 
 
 def _bounded(x: Node, bound: Node, op: Op) -> Node:
@@ -237,6 +246,7 @@ def clamp(self: Tensor, min: Operand | None = None, max: Operand | None = None) 
         raise ValueError("clamp got no bound; give min, max or both")
     (x, *bounds), dtype = _ordered("clamp", self, *given.values())
     for op, bound in zip(given, bounds, strict=True):
+        _require_reachable("clamp", op, given[op], dtype)
         x = _bounded(x, bound, op)
     return wrap(build.cast(x, dtype))
 

@@ -65,7 +65,7 @@ def frac(self: Tensor) -> Tensor:
 def _has_sign_bit(x: Node) -> Node:
     if not x.dtype.is_float:
         return x < 0
-    return build.bitcast(x, x.dtype.unsigned) >= 1 << 8 * x.dtype.itemsize - 1
+    return build.bitcast(x, x.dtype.unsigned) >= 1 << (8 * x.dtype.itemsize - 1)
 
 
 def _with_sign_of(magnitude: Node, model: Node) -> Node:

@@ -22,7 +22,7 @@ from zyxc.tensor.conversion import placed
 from zyxc.tensor.creation import device_like, dtype_or
 from zyxc.tensor.handle import as_state, assign, from_array, node_of, value_of, wrap
 from zyxc.tensor.ordering import sorting_order
-from zyxc.tensor.promotion import fractional, held_by, require_float, scalar_of
+from zyxc.tensor.promotion import fractional, require_float, scalar_of
 from zyxc.tensor.recording import thread
 from zyxc.tensor.reductions import first_extreme
 
@@ -87,9 +87,9 @@ def _uniform(shape: Shape, dtype: DType) -> Node:
     kept = _SIGNIFICANT_BITS[dtype]
     # Signed integers convert to floats in one instruction on every device.
     if dtype is DType.F64:
-        whole = build.bitcast(_long_bits(shape) >> 64 - kept, DType.I64)
+        whole = build.bitcast(_long_bits(shape) >> (64 - kept), DType.I64)
     else:
-        whole = build.bitcast(_bits(shape) >> 32 - kept, DType.I32)
+        whole = build.bitcast(_bits(shape) >> (32 - kept), DType.I32)
     return build.cast(whole, dtype.accumulator) * 2.0**-kept
 
 
@@ -131,9 +131,24 @@ def randn(*size: Ints, dtype: AnyDType | None = None, device: str | None = None)
     return placed(build.cast(radius * angle.apply(Op.COS), wanted), device)
 
 
+def _require_exact(name: str, first: int, last: int, dtype: DType) -> None:
+    """Rounding would draw some of these integers twice as often, and others never."""
+    if dtype.is_float:
+        highest = 2 ** _SIGNIFICANT_BITS[dtype]
+        lowest = -highest
+    else:
+        lowest, highest = map(int, dtype.bounds)
+    for value in (first, last):
+        if not lowest <= value <= highest:
+            raise DTypeError(
+                f"{name}: {dtype} holds every integer from {lowest} to {highest}, not {value}; "
+                "choose a wider dtype"
+            )
+
+
 def randint(
     low: int,
-    high: Ints,
+    high: Ints | None = None,
     shape: Ints | None = None,
     dtype: AnyDType | None = None,
     device: str | None = None,
@@ -146,19 +161,17 @@ def randint(
     """
     if size is not None:
         shape = spelled("randint", () if shape is None else (shape,), size)
-    if shape is None:
-        low, high, shape = (0, low, high) if isinstance(high, tuple | list) else (low, high, ())
-    first, end, wanted = (
-        integer("randint", low),
-        integer("randint", high),
-        dtype_or(dtype, DType.I64),
-    )
+    if shape is None and isinstance(high, tuple | list):
+        high, shape = None, high
+    if high is None:
+        low, high = 0, low
+    first, end = integer("randint", low), integer("randint", high)
     if first >= end:
         raise ValueError(f"randint got low={first} and high={end}; make low less than high")
+    wanted = dtype_or(dtype, DType.I64)
+    _require_exact("randint", first, end - 1, wanted)
     exact = wanted if wanted.is_integer else DType.I64
-    held_by("randint", first, exact)
-    held_by("randint", end - 1, exact)
-    offsets = _long_bits(shape_of("randint", shape))
+    offsets = _long_bits(shape_of("randint", () if shape is None else shape))
     if end - first < 2**64:
         offsets = offsets.apply(Op.REM, end - first)
     return placed(build.cast(build.cast(offsets, exact) + first, wanted), device)
@@ -166,7 +179,7 @@ def randint(
 
 def randperm(n: int, dtype: AnyDType | None = None, device: str | None = None) -> Tensor:
     shape, wanted = shape_of("randperm", n), dtype_or(dtype, DType.I64)
-    held_by("randperm", max(0, shape[0] - 1), wanted)
+    _require_exact("randperm", 0, max(0, shape[0] - 1), wanted)
     return placed(build.cast(sorting_order(_long_bits(shape), 0, False), wanted), device)
 
 
@@ -256,7 +269,9 @@ def dropout(self: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
 def _dropped_channels(self: Tensor, p: float, training: bool, spatial: int) -> Tensor:
     name = f"dropout{spatial}d"
     require_rank(name, self.shape, spatial + 1)
-    return _dropped(name, self, p, training, self.shape[:-spatial] + (1,) * spatial)
+    # PyTorch's dropout2d takes three axes as a batch of sequences, not as one image.
+    leading = 2 if self.ndim > spatial + 1 or spatial == 2 else 1
+    return _dropped(name, self, p, training, self.shape[:leading] + (1,) * (self.ndim - leading))
 
 
 def dropout1d(self: Tensor, p: float = 0.5, training: bool = True) -> Tensor:

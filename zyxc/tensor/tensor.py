@@ -54,7 +54,9 @@ def _missing(self: Tensor, name: str) -> NoReturn:
     message = f"'Tensor' object has no attribute {name!r}"
     if name in ("backward", "grad", "requires_grad", "requires_grad_"):
         message += "; record on a zyxc.Tape and call tape.gradient(target, sources)"
-    elif name.endswith("_") and not name.startswith("_"):
+    elif name in ("values", "indices"):
+        message += "; max and min return the values alone, and argmax and argmin the indices"
+    elif name == "data" or (name.endswith("_") and not name.startswith("_")):
         message += "; tensors are values, so compute the new one and pass it to assign()"
     raise AttributeError(message, name=name, obj=self)
 

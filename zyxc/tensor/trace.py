@@ -45,9 +45,10 @@ class Trace:
         return len(self.results) - len(self.written) - len(self.state)
 
     def program(self) -> Program:
-        first_held, first_update = self.input_count + len(self.state), -len(self.state) or None
+        first_held = self.input_count + len(self.state)
+        first_update = len(self.results) - len(self.state)
         state = self.placeholders[self.input_count : first_held]
-        updates = dict(zip(reversed(state), reversed(self.results), strict=False))
+        updates = dict(zip(reversed(state), reversed(self.results[first_update:]), strict=True))
         steady = self.placeholders[first_held:]
         outputs = self.results[:first_update]
         return Program.capture(

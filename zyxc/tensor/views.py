@@ -25,7 +25,7 @@ from zyxc.tensor.axes import (
     without,
 )
 from zyxc.tensor.conversion import bitcast
-from zyxc.tensor.handle import node_of, wrap
+from zyxc.tensor.handle import Handle, node_of, wrap
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -231,14 +231,19 @@ def chunk(self: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return split(self, -(-size // count) if size else [0] * count, dim)
 
 
-def tensor_split(self: Tensor, indices_or_sections: Ints, dim: int = 0) -> tuple[Tensor, ...]:
+def tensor_split(
+    self: Tensor, indices_or_sections: Ints | Tensor, dim: int = 0
+) -> tuple[Tensor, ...]:
+    """Cuts in a tensor fix the results' shapes, so they are read at once."""
     require_rank("tensor_split", self.shape, 1)
     x, axis = along("tensor_split", node_of(self), dim)
-    if not isinstance(indices_or_sections, Sequence):
-        count = _piece_count("tensor_split", indices_or_sections)
+    given = indices_or_sections
+    wanted = given.tolist() if isinstance(given, Handle | np.ndarray) else given
+    if not isinstance(wanted, Sequence):
+        count = _piece_count("tensor_split", wanted)
         least, longer = divmod(x.shape[axis], count)
         return split(self, [least + (piece < longer) for piece in range(count)], axis)
-    cuts = integers("tensor_split", indices_or_sections)
+    cuts = integers("tensor_split", wanted)
     bounds = zip((None, *cuts), (*cuts, None), strict=True)
     spans = (range(x.shape[axis])[start:stop] for start, stop in bounds)
     return tuple(wrap(build.narrow(x, axis, span.start, len(span))) for span in spans)

@@ -22,6 +22,9 @@ def _gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool) -> Tensor:
 def _subscript(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
     if any(index is not None and index.dtype in _MASKS for index in indices):
         raise NotImplementedError("the elements that a mask selects are not known in advance")
+    # A scalar in a subscript would count as an integer, but these ops broadcast it like any index.
+    if any(index is not None and index.ndim for index in indices):
+        indices = [None if i is None else i.reshape(i.shape or (1,)) for i in indices]
     return tuple(slice(None) if index is None else index for index in indices)
 
 

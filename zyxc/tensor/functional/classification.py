@@ -10,6 +10,7 @@ from zyxc.graph.checks import checked_indices
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node, Shape, constant
 from zyxc.graph.ops import Op
+from zyxc.tensor.axes import without
 from zyxc.tensor.functional.losses import REDUCTIONS, reduced
 from zyxc.tensor.functional.operands import coefficients, real, require_choice
 from zyxc.tensor.functional.pieces import laid_along, rounded, total
@@ -85,7 +86,7 @@ class _Labels(NamedTuple):
     @classmethod
     def of(cls, name: str, target: Tensor, shape: Shape, axis: int, ignored: int) -> _Labels:
         labels, counts = _checked(name, target, shape[axis], ignored)
-        samples = shape[:axis] + shape[axis + 1 :]
+        samples = without(shape, axis)
         if labels.shape != samples:
             raise ShapeError(
                 f"{name} needs labels of shape {samples} for scores of shape {shape}, got "
@@ -135,11 +136,8 @@ def _scores(
     axis = min(1, len(x.shape) - 1)
     if weight is None:
         return x, axis, None
-    return (
-        x,
-        axis,
-        laid_along(coefficients(name, "weight", weight, (x.shape[axis],), x), axis, x.shape),
-    )
+    by_class = coefficients(name, "weight", weight, (x.shape[axis],), x)
+    return x, axis, laid_along(by_class, axis, x.shape)
 
 
 def _class_probabilities(target: Tensor, x: Node, ignore_index: int) -> Node:

@@ -18,9 +18,10 @@ from zyxc.graph.node import Node, constant
 from zyxc.graph.ops import Op
 from zyxc.tensor.functional.losses import reduced
 from zyxc.tensor.functional.operands import real
-from zyxc.tensor.functional.pieces import laid_along, padded, rounded, taken, total
+from zyxc.tensor.functional.pieces import laid_along, padded, rounded, total
 from zyxc.tensor.functional.softmaxes import probabilities
 from zyxc.tensor.handle import Handle
+from zyxc.tensor.indexing import taken
 from zyxc.tensor.promotion import array_node, with_rule
 
 if TYPE_CHECKING:
@@ -145,9 +146,8 @@ def _labels(targets: Tensor, lengths: Lengths, samples: int, steps: int) -> tupl
     counts = check(counts, needed > labels.size, ValueError, message, needed)
     # One label more than there are steps already cannot be aligned, so no row needs more.
     shape = (samples, min(labels.size, steps + 1))
-    index = laid_along(build.scan(counts, Op.ADD, 0) - counts, 0, shape) + build.iota(
-        shape, 1, DType.I64
-    )
+    starts = build.scan(counts, Op.ADD, 0) - counts
+    index = laid_along(starts, 0, shape) + build.iota(shape, 1, DType.I64)
     rows = build.reshape(taken(labels, 0, build.reshape(index, (index.size,))), shape)
     return rows, counts.apply(Op.MIN, shape[1])
 

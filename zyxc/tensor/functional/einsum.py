@@ -13,8 +13,9 @@ import numpy as np
 from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph import build
 from zyxc.graph.node import Node, Shape
+from zyxc.tensor.diagonals import diagonal_of
 from zyxc.tensor.functional.operands import require_one_dtype, wide
-from zyxc.tensor.functional.pieces import diagonal, rounded, total
+from zyxc.tensor.functional.pieces import rounded, total
 from zyxc.tensor.promotion import array_node
 
 if TYPE_CHECKING:
@@ -114,7 +115,7 @@ def _plain(term: _Term, sizes: dict[str, int]) -> _Term:
     while repeated := [label for label in labels if labels.count(label) > 1]:
         pair = labels.index(repeated[0]), labels.rindex(repeated[0])
         others = [axis for axis in range(len(labels)) if axis not in pair]
-        node = diagonal(build.permute(node, [*others, *pair]))
+        node = diagonal_of(build.permute(node, [*others, *pair]))
         labels = "".join(labels[axis] for axis in others) + repeated[0]
     labels = "".join(x for x, size in zip(labels, node.shape, strict=True) if size == sizes[x])
     return _Term(build.reshape(node, tuple(sizes[label] for label in labels)), labels)

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 from zyxc.errors import ShapeError
 from zyxc.graph import build
 from zyxc.graph.dtypes import DType
+from zyxc.graph.node import Node, Shape
 from zyxc.graph.ops import Op
 from zyxc.tensor.functional.operands import broadcast, real
-from zyxc.tensor.functional.pieces import laid_along, rounded, taken
+from zyxc.tensor.functional.pieces import laid_along, rounded
 from zyxc.tensor.handle import wrap
-from zyxc.tensor.indexing import valid_indices
+from zyxc.tensor.indexing import taken, valid_indices
 from zyxc.tensor.promotion import array_node, with_rule
 
 if TYPE_CHECKING:
@@ -52,8 +53,9 @@ def rotary_embedding(
 ) -> Tensor:
     """Turn pair `i` of the features of (..., length, width) by `position / base ** (2i / width)`.
 
-    `positions` is that of the first token, or a tensor that broadcasts to (..., length). A feature
-    pairs with the one half the width away, or with its neighbour if `interleaved`.
+    `positions` is that of the first token, as an integer or a scalar tensor, or else a tensor that
+    broadcasts to (..., length). A feature pairs with the one half the width away, or with its
+    neighbour if `interleaved`.
     """
     x = real("rotary_embedding", self)
     if len(x.shape) < 2 or x.shape[-1] % 2:
@@ -64,12 +66,7 @@ def rotary_embedding(
     if not base > 0:
         raise ValueError(f"rotary_embedding: base must be positive, got {base}")
     *tokens, width = x.shape
-    if isinstance(positions, int):
-        places = build.iota((tokens[-1],), 0, DType.I64) + positions
-    else:
-        places = array_node("rotary_embedding", positions)
-        broadcast("rotary_embedding", "tensor of positions", places, tuple(tokens))
-
+    places = _places(positions, tuple(tokens))
     pairs = (width // 2, 2) if interleaved else (2, width // 2)
     side, pair = (1, 0) if interleaved else (0, 1)
     exponents = build.iota(pairs, pair, x.dtype) * (2 / max(1, width))
@@ -83,3 +80,15 @@ def rotary_embedding(
     turned = paired * build.expand(angles.apply(Op.COS), paired.shape)
     turned += build.flip(paired, len(tokens) + side) * build.expand(sines, paired.shape)
     return rounded(build.reshape(turned, x.shape), self.dtype)
+
+
+def _places(positions: Tensor | int, tokens: Shape) -> Node:
+    """The position of each token, in a shape that broadcasts to `tokens`."""
+    if isinstance(positions, int):
+        return build.iota(tokens[-1:], 0, DType.I64) + positions
+    given = array_node("rotary_embedding", positions)
+    if given.shape:
+        broadcast("rotary_embedding", "tensor of positions", given, tokens)
+        return given
+    first = build.cast(given, given.dtype.accumulator if given.dtype.is_float else DType.I64)
+    return build.iota(tokens[-1:], 0, first.dtype) + build.expand(first, tokens[-1:])

@@ -15,8 +15,9 @@ from zyxc.graph.node import Node, Shape
 from zyxc.graph.ops import Op
 from zyxc.tensor.axes import Ints
 from zyxc.tensor.functional.operands import per_axis, real, require_choice
-from zyxc.tensor.functional.pieces import laid_along, rounded, taken
+from zyxc.tensor.functional.pieces import laid_along, rounded
 from zyxc.tensor.functional.pooling import adaptive_mean
+from zyxc.tensor.indexing import taken
 from zyxc.tensor.promotion import array_node
 
 if TYPE_CHECKING:

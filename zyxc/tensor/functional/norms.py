@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from zyxc.errors import ShapeError
+from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph import build
 from zyxc.graph.node import Node
 from zyxc.graph.ops import Op
 from zyxc.tensor.axes import Ints
 from zyxc.tensor.functional.operands import coefficients, real
 from zyxc.tensor.functional.pieces import average, laid_along, rounded
-from zyxc.tensor.handle import assign
+from zyxc.tensor.handle import Handle, assign
 from zyxc.tensor.promotion import conformed, term_of, with_rule
 
 if TYPE_CHECKING:
@@ -32,9 +32,8 @@ def layer_norm(
     """Zero mean and unit variance over the last axes, whose sizes are `normalized_shape`."""
     x = real("layer_norm", self)
     axes = _last_axes("layer_norm", x, normalized_shape)
-    return rounded(
-        _affine("layer_norm", _standardized(x, axes, eps), axes, weight, bias), self.dtype
-    )
+    standard = _standardized(x, axes, eps)
+    return rounded(_affine("layer_norm", standard, axes, weight, bias), self.dtype)
 
 
 def rms_norm(
@@ -131,6 +130,8 @@ def _by_channel(
         scaled = (x - laid_along(mean, 1, x.shape)) * laid_along(scale, 1, x.shape)
         return rounded(_affine(name, scaled, [1], None, bias), source.dtype)
 
+    if not all(isinstance(tensor, Handle) for tensor in kept):
+        raise DTypeError(f"{name} assigns its running statistics; wrap each in Tensor(...)")
     count = math.prod(x.shape[axis] for axis in axes)
     if count == 1:
         raise ShapeError(

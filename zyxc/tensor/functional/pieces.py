@@ -34,19 +34,6 @@ def laid_along(vector: Node, axis: int, shape: Shape) -> Node:
     return build.spread(vector, [other for other in range(len(shape)) if other != axis], shape)
 
 
-def taken(x: Node, axis: int, index: Node) -> Node:
-    """The slices of `x` along `axis` that the vector `index` names."""
-    shape = build.resized(x.shape, axis, index.size)
-    return build.gather(x, laid_along(index, axis, shape), axis)
-
-
-def diagonal(x: Node) -> Node:
-    """A view of the diagonal of the last two axes, which replaces them."""
-    *batch, rows, columns = x.shape
-    flat = build.reshape(x, (*batch, rows * columns))
-    return build.narrow(flat, len(batch), 0, min(rows, columns), columns + 1)
-
-
 def padded(x: Node, axis: int, before: int, after: int, fill: float = 0) -> Node:
     """Like `build.pad`, but a negative count removes elements."""
     length = before + x.shape[axis] + after

@@ -15,9 +15,11 @@ from zyxc.graph.ops import Op
 from zyxc.tensor.axes import Ints
 from zyxc.tensor.creation import positions
 from zyxc.tensor.functional.operands import per_axis, real, require_spatial
-from zyxc.tensor.functional.pieces import laid_along, rounded, taken, total
+from zyxc.tensor.functional.pieces import laid_along, rounded, total
 from zyxc.tensor.functional.sliding import Slide, fitted, windows_of
 from zyxc.tensor.handle import wrap
+from zyxc.tensor.indexing import taken
+from zyxc.tensor.logic import is_nan
 from zyxc.tensor.promotion import array_node, with_rule
 
 if TYPE_CHECKING:
@@ -219,8 +221,8 @@ def _maximum(x: Node, pools: _Pools, return_indices: bool) -> Any:
         return build.expand(pools.view(_numbered(plane), _NOWHERE), shape)
 
     def first_maximum(order: Node, windows: Node, peak: Node) -> Node:
-        is_nan = windows.apply(Op.NE, windows)
-        won = windows.equals(build.spread(peak, axes, shape)) | is_nan
+        is_undefined = is_nan(windows)
+        won = windows.equals(build.spread(peak, axes, shape)) | is_undefined
         return build.reduce(build.where(won, order, _NOWHERE), Op.MIN, axes)
 
     def rule(g: Node, peak: Node, windows: Node, winner: Node) -> list[Node | None]:
@@ -270,7 +272,8 @@ def _slides(
 ) -> list[Slide]:
     require_spatial(name, x, count)
     taps = per_axis(name, "kernel_size", kernel_size, count, 1)
-    strides = taps if stride is None or stride in ((), []) else stride
+    if stride is None or (isinstance(stride, Sequence) and not stride):
+        stride = taps
     margins = per_axis(name, "padding", padding, count, 0)
     if any(2 * margin > size for margin, size in zip(margins, taps, strict=True)):
         raise ShapeError(
@@ -279,7 +282,7 @@ def _slides(
     axes = zip(
         x.shape[-count:],
         taps,
-        per_axis(name, "stride", strides, count, 1),
+        per_axis(name, "stride", stride, count, 1),
         per_axis(name, "dilation", dilation, count, 1),
         margins,
         strict=True,

@@ -8,7 +8,7 @@ from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph import build
 from zyxc.graph.node import Node
 from zyxc.tensor.functional.operands import broadcast, require_one_dtype, wide
-from zyxc.tensor.functional.pieces import laid_along, product, rounded
+from zyxc.tensor.functional.pieces import product, rounded
 from zyxc.tensor.handle import wrap
 from zyxc.tensor.promotion import array_node, broadcast_shapes
 
@@ -52,9 +52,9 @@ def dot(self: Tensor, other: Tensor) -> Tensor:
 
 def outer(self: Tensor, vec2: Tensor) -> Tensor:
     """The matrix of every product of an element of one vector and one of another."""
-    left, right = _operands("outer", self, vec2, (1, 1))
-    shape = left.shape + right.shape
-    return wrap(laid_along(left, 0, shape) * laid_along(right, 1, shape))
+    left, right = array_node("outer", self), array_node("outer", vec2)
+    _require_ranks("outer", left, right, (1, 1))
+    return wrap(left).unsqueeze(1) * wrap(right)
 
 
 def addmm(self: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
@@ -124,9 +124,14 @@ def _operands(
 ) -> tuple[Node, Node]:
     left, right = array_node(name, first), array_node(name, second)
     require_one_dtype(name, left, right)
-    if ranks and (len(left.shape), len(right.shape)) != ranks:
+    if ranks:
+        _require_ranks(name, left, right, ranks)
+    return left, right
+
+
+def _require_ranks(name: str, left: Node, right: Node, ranks: tuple[int, int]) -> None:
+    if (len(left.shape), len(right.shape)) != ranks:
         raise ShapeError(
             f"{name} needs operands with {ranks[0]} and {ranks[1]} axes, got {left.shape} and "
             f"{right.shape}; matmul and einsum take any number"
         )
-    return left, right
