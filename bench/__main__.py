@@ -7,6 +7,7 @@ python -m bench dispatch          the cost of a call: a one-element graph, again
 python -m bench profile gpt       zyxc alone, with your own cache; prints the plan
 python -m bench search            the schedule search against random search, and with seeds
 python -m bench.generation        distilgpt2's tokens and speed against transformers
+python -m bench.load              memory in long loops, and speed on cores that are shared
 """
 
 import argparse
