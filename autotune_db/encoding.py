@@ -47,7 +47,7 @@ def decoded(data: Field) -> Record:
     device = Device(*(data["device"][name].text() for name in Device._fields))
     stamp = data["finished"].number(), data["identity"].text()
     if not is_trial:
-        outcome = decoded_outcome(data["outcome"])
+        outcome = _decoded_outcome(data["outcome"])
         return Search(data["program"].text(), device, data["effort"].number(), outcome, *stamp)
     kernel = data["kernel"]
     verdict = data["verdict"].one_of({each.value: each for each in Verdict})
@@ -69,7 +69,7 @@ def decoded(data: Field) -> Record:
     )
 
 
-def decoded_outcome(data: Field) -> Outcome:
+def _decoded_outcome(data: Field) -> Outcome:
     seconds, greedy = data["seconds"], data["greedy_seconds"]
     return Outcome(
         choices=tuple(name.text() for name in data["choices"]),

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-import math
-from typing import Any
+from typing import Any, cast
 
-from zyxc.autotune_db.encoding import decoded_outcome
-from zyxc.autotune_db.records import Device, Kernel, Record, Search, Trial, Verdict
+from zyxc.autotune_db.encoding import VERSION, decoded
+from zyxc.autotune_db.records import Device, Kernel, Record, Search, Trial
 from zyxc.errors import FormatError
 from zyxc.fields import Field
 
+_SENSELESS = (FormatError, TypeError, ValueError, RecursionError)
 _TRIALS = """
 SELECT key, family, sizes, kernels.description, fingerprint, backend, devices.description,
        schedule, origin, verdict, detail, {seconds}, samples, finished, identity
@@ -54,31 +54,35 @@ def rows_of(record: Record) -> dict[str, tuple[object, ...]]:
 def trial_in(row: tuple[Any, ...]) -> Trial | None:
     """None if the row makes no sense."""
     key, family, sizes, description = row[:4]
-    schedule, origin, verdict, detail, seconds, samples, finished, identity = row[7:]
+    schedule, origin, verdict, detail, seconds, samples = row[7:-2]
     try:
-        if seconds is not None and not 0 < seconds < math.inf:
-            return None
-        return Trial(
-            Kernel(key, family, tuple(map(int, json.loads(sizes))), description),
-            Device(*row[4:7]),
-            {**json.loads(schedule)},
-            origin,
-            Verdict(verdict),
-            detail,
-            seconds,
-            tuple(map(float, json.loads(samples))),
-            float(finished),
-            identity,
-        )
-    except (TypeError, ValueError, OverflowError):
+        own = {
+            "kernel": Kernel(key, family, json.loads(sizes), description)._asdict(),
+            "schedule": json.loads(schedule),
+            "origin": origin,
+            "verdict": verdict,
+            "detail": detail,
+            "seconds": seconds,
+            "samples": json.loads(samples),
+        }
+        return cast(Trial, _checked("trial", row[4:7], *row[-2:], own))
+    except _SENSELESS:
         return None
 
 
 def search_in(row: tuple[Any, ...]) -> Search | None:
     """None if the row makes no sense."""
-    effort, text, finished, identity = row[4:]
+    effort, outcome, finished, identity = row[4:]
     try:
-        outcome = decoded_outcome(Field.parse(text))
-        return Search(row[0], Device(*row[1:4]), float(effort), outcome, float(finished), identity)
-    except (TypeError, ValueError, FormatError):
+        own = {"program": row[0], "effort": effort, "outcome": json.loads(outcome)}
+        return cast(Search, _checked("search", row[1:4], finished, identity, own))
+    except _SENSELESS:
         return None
+
+
+def _checked(
+    kind: str, device: tuple[Any, ...], finished: object, identity: object, own: dict[str, object]
+) -> Record:
+    """By the rules for a file of records, since a column of SQLite may hold anything."""
+    shared = {"format": VERSION, "kind": kind, "finished": finished, "identity": identity}
+    return decoded(Field({**shared, "device": Device(*device)._asdict(), **own}))

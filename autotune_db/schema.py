@@ -1,5 +1,6 @@
 """The versions of the format. Each is a script that upgrades the one before, and never changes."""
 
+import contextlib
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,6 +39,14 @@ def upgrade(connection: sqlite3.Connection, path: Path) -> None:
             connection.execute(statement)
         connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
         connection.execute(f"PRAGMA user_version = {version + 1}")
+
+
+def is_intact(connection: sqlite3.Connection, path: Path) -> bool:
+    """Whether its tables, indices and triggers are those of a new database."""
+    query = "SELECT sql FROM sqlite_master ORDER BY name"
+    with contextlib.closing(sqlite3.connect(":memory:")) as fresh:
+        upgrade(fresh, path)
+        return fresh.execute(query).fetchall() == connection.execute(query).fetchall()
 
 
 def _statements(script: Path) -> Iterator[str]:

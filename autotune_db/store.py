@@ -172,7 +172,12 @@ class Store:
                 raise _NoAccess("it is read-only")
             connection.execute("BEGIN IMMEDIATE")
             schema.version_of(connection, self.path)
-            yield connection
+            try:
+                yield connection
+            except sqlite3.IntegrityError:
+                if schema.is_intact(connection, self.path):
+                    raise
+                raise sqlite3.DatabaseError("its tables have been changed") from None
 
     def _connect(self) -> sqlite3.Connection:
         if self._connection:
@@ -202,6 +207,9 @@ class Store:
         """`action()`, and again if the file proves to be damaged or was set aside meanwhile."""
         try:
             return action()
+        except UnicodeDecodeError:  # SQLite's own complaint quotes the damage.
+            self.close()
+            self._recover(sqlite3.DatabaseError("its schema is no text"), may_retry=attempts > 1)
         except BaseException as error:
             self.close()
             is_misuse = isinstance(error, sqlite3.IntegrityError | sqlite3.ProgrammingError)

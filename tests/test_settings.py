@@ -75,7 +75,7 @@ def test_a_bad_entry_is_named_with_its_file(config, text, message):
 
 def test_a_bad_backend_in_the_file_is_not_blamed_on_the_variable(config):
     config.write_text('backend = "tpu"')
-    with pytest.raises(BackendError, match=r"backend in .*config.toml is 'tpu'.*c or reference"):
+    with pytest.raises(BackendError, match=r"backend in .*config.toml is 'tpu'.*use c, "):
         freeze()
 
 

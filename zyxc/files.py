@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+MOST_INFLATION = 1032  # Gzip and zip pack no tighter, so a file that claims more is damaged.
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:

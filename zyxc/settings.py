@@ -169,23 +169,34 @@ def _between(low: int, high: int) -> Callable[[str], int]:
     return parse
 
 
+def _plainly_spaced(text: str) -> str:
+    """TOML knows neither a lone carriage return nor the no-break spaces of a pasted web page."""
+    lines = (line.partition("=") for line in re.split("\r\n?|\n", text))
+    return "\n".join(key.strip() + equals + value.strip() for key, equals, value in lines)
+
+
 def _read_config(path: Path) -> dict[str, tuple[str, str]]:
     try:
         contents = path.read_bytes()
         is_wide = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        entries = tomllib.loads(contents.decode("utf-16" if is_wide else "utf-8-sig"))
+        entries = tomllib.loads(
+            _plainly_spaced(contents.decode("utf-16" if is_wide else "utf-8-sig"))
+        )
+        texts = {name: str(value) for name, value in entries.items()}  # Huge numbers have none.
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise SettingError(f"cannot read {path}: {error}; fix the file or remove it") from None
     given = {}
     for name, value in entries.items():
         key = name.lower().removeprefix("zyxc_")
         if key not in VARIABLES:
             raise SettingError(f"{path} sets {name!r}; the settings are {', '.join(VARIABLES)}")
+        if key in given:
+            raise SettingError(f"{path} sets {key} twice, the second time as {name}; remove one")
         if type(value) not in (str, int, float):
             raise SettingError(f"{name} in {path} is {value!r}; set it to a number or to text")
-        if text := str(value).strip():
+        if text := texts[name].strip():
             # The file holds for every working folder, so a relative path starts from its own.
             is_relative = key == "cache" and not text.startswith("~")
             given[key] = (f"{name} in {path}", str(path.parent / text) if is_relative else text)

@@ -13,12 +13,14 @@ import safetensors
 from numpy.lib import format as npy
 
 from zyxc.errors import DTypeError, FormatError
+from zyxc.files import MOST_INFLATION
 from zyxc.graph.dtypes import Array, DType, as_dtype
 from zyxc.graph.node import Shape
 
 VERSION_KEY, VERSION = "zyxc_format", 1
 
 _BY_NAME = {dtype.name.upper(): dtype for dtype in DType}  # as safetensors and GGUF spell them
+_LONGEST_GGUF_LIST = 1 << 23  # many times any vocabulary
 _PICKLED = (
     "it is a pickle, as torch.save writes, and reading one can run any code; "
     "save the tensors with safetensors.torch.save_file instead"
@@ -99,6 +101,11 @@ def _npz(mapped: Any) -> dict[str, Stored]:
         with archive.open(member) as stream:
             return npy.read_array(stream, allow_pickle=False)
 
+    def unpacked_size(member: zipfile.ZipInfo) -> int:
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            return member.file_size
+        return min(member.file_size, MOST_INFLATION * len(mapped))
+
     if any(name.endswith(".pkl") for name in archive.namelist()):
         raise FormatError(_PICKLED)
     index = {}
@@ -107,7 +114,7 @@ def _npz(mapped: Any) -> dict[str, Stored]:
             continue
         name = member.filename.removesuffix(".npy")
         with archive.open(member) as stream:
-            shape, _, found = _npy_header(f"array {name!r}", stream, member.file_size)
+            shape, _, found = _npy_header(f"array {name!r}", stream, unpacked_size(member))
         index[name] = Stored(shape, as_dtype(found), functools.partial(read, member))
     return index
 
@@ -138,7 +145,17 @@ def _gguf(path: Path) -> dict[str, Stored]:
         raise FormatError(
             'GGUF needs the gguf package; run `pip install ".[gguf]"` in zyxc\'s folder'
         ) from None
-    reader = gguf.GGUFReader(path)
+
+    class Reader(gguf.GGUFReader):
+        def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+            """The library walks a list to the length that it claims, past the file's end too."""
+            if raw_type == gguf.GGUFValueType.ARRAY:
+                length = int(self._get(orig_offs + 4, np.uint64)[0])
+                if length > min(_LONGEST_GGUF_LIST, len(self.data) - orig_offs):
+                    raise ValueError(f"its metadata claims a list of {length:,} items")
+            return super()._get_field_parts(orig_offs, raw_type)
+
+    reader = Reader(path)
 
     def read(tensor: Any) -> Array:
         kind, data = tensor.tensor_type, np.asarray(tensor.data)

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from zyxc.errors import FormatError
+from zyxc.files import MOST_INFLATION
 from zyxc.graph.dtypes import Array
 
 _ELEMENT_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -81,7 +82,12 @@ def _parse(stream: io.BufferedIOBase, path: Path) -> Array:
         )
     dtype, rank = np.dtype(_ELEMENT_TYPES[magic[2]]), magic[3]
     shape = struct.unpack(f">{rank}I", _take(stream, 4 * rank, path, "header"))
-    body = _take(stream, math.prod(shape) * dtype.itemsize, path, f"array of shape {shape}")
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes > MOST_INFLATION * path.stat().st_size:
+        raise FormatError(
+            f"{path} is truncated or damaged: it claims the shape {shape}; download it again"
+        )
+    body = _take(stream, nbytes, path, f"array of shape {shape}")
     # Reading to the end also makes gzip compare its checksum.
     if stream.read(1):
         raise FormatError(f"{path} goes on after its array of shape {shape}; download it again")

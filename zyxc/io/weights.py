@@ -15,6 +15,7 @@ from zyxc.errors import DTypeError, FormatError, ZyxcError
 from zyxc.files import saving
 from zyxc.graph import build
 from zyxc.graph.dtypes import Array
+from zyxc.graph.limits import require_form
 from zyxc.graph.memory import copied
 from zyxc.io.formats import VERSION, VERSION_KEY, Stored, index_of
 from zyxc.tensor import eager
@@ -79,6 +80,8 @@ def load_weights(path: str | os.PathLike[str], prefix: str = "") -> dict[str, Te
     source = _Source(Path(path))
     with source.blamed("it"):
         index = index_of(source.path, source.file)
+        for stored in index.values():
+            require_form(stored.shape, stored.dtype)
     source.require_not_replaced()
     chosen = {name: stored for name, stored in index.items() if name.startswith(prefix)}
     if prefix and not chosen:
