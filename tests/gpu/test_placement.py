@@ -12,6 +12,7 @@ from tests.patterns.harness import normal
 from zyxc import Tape, Tensor
 from zyxc.backends import split
 from zyxc.backends.c.runner import CRunner
+from zyxc.cli import main
 from zyxc.graph.ops import LEAVES, VIEWS, Op
 from zyxc.plan.placement import copies
 from zyxc.tune.tunable import Generated
@@ -145,3 +146,28 @@ def test_without_a_real_gpu_it_says_so(monkeypatch):
     frozen, x, w = layers()
     assert frozen.plan.notes[0] == "Placement: all on c, since there is no real GPU."
     assert_right(frozen, x, w)
+
+
+def test_without_a_c_compiler_it_takes_the_gpu(gpu, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    frozen, x, w = layers()
+    assert frozen.plan.notes[0] == f"Placement: all on {gpu}, since there is no C compiler."
+    assert_right(frozen, x, w)
+
+
+def test_a_saved_tape_brings_its_records(empty_cache, monkeypatch, tmp_path):
+    monkeypatch.setattr("zyxc.backends.gpu.platforms.real_gpus", list)
+    x = Tensor.ones(8)
+    with Tape(x) as tape:
+        tape.freeze([x * 2], device="auto", tune=30).save(tmp_path / "step.zyxc")
+    monkeypatch.setenv("ZYXC_CACHE", str(tmp_path / "another"))
+    plan = zyxc.load(tmp_path / "step.zyxc", tune=30).plan
+    assert (plan.trials, plan.measured) == (0, True)
+
+
+def test_zyxc_tune_takes_a_plan_that_spans_devices(gpu, costs, tmp_path, capsys):
+    costs(products_suit_the_gpu)
+    layers()[0].save(tmp_path / "step.zyxc")
+    with pytest.raises(SystemExit) as stop:
+        main(["tune", str(tmp_path / "step.zyxc"), "--budget", "0.001"])
+    assert stop.value.code == 0 and "step.zyxc: tuning" in capsys.readouterr().out

@@ -43,7 +43,7 @@ def load(
         raise FormatError(f"cannot load {os.fspath(path)}: {error}") from None
     device = device or _if_present(contents.device)
     options = Options.resolve(device=device, tune=tune)
-    effort = adopt(records, options)
+    effort = adopt(records, contents.program, options)
     if tune is None and effort is not None and effort < effort_of(options):
         tune = effort
     # A rule or pattern that this process does not have is left out anyway.

@@ -19,6 +19,8 @@ from zyxc.plan.fusion import Region, is_product, regions
 from zyxc.plan.values import Values
 from zyxc.tune.tunable import Generated, Tunable
 
+_OPS_IN_A_NAME = 5
+
 
 @dataclass(eq=False)
 class Candidate:
@@ -52,8 +54,10 @@ class Candidate:
     def name(self) -> str:
         views = {op.name.lower() for op in VIEWS}
         counts = collections.Counter([op for op in self.ops if op not in views] or self.ops[-1:])
-        shown = [op + f"×{count}" * (count > 1) for op, count in counts.items()]
-        what = self.pattern or "+".join(shown[:5]) + "+…" * (len(shown) > 5) or "copy"
+        shown = [f"{op}×{count}" if count > 1 else op for op, count in counts.items()]
+        if len(shown) > _OPS_IN_A_NAME:
+            shown[_OPS_IN_A_NAME:] = ["…"]
+        what = self.pattern or "+".join(shown) or "copy"
         return f"{what} {form(self.outputs[0].shape, self.outputs[0].dtype)}"
 
 
@@ -124,7 +128,8 @@ def _fused(values: Values, kernels: Kernels, region: Region, is_greedy: bool) ->
 
     def copied(node: Node) -> Node:
         if node not in copies:
-            inputs.extend([node] * (node in read))
+            if node in read:
+                inputs.append(node)
             copies[node] = node.over(() if node in read else tuple(map(copied, node.inputs)))
         return copies[node]
 

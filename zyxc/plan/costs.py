@@ -61,7 +61,7 @@ class Costs:
             raise BackendError(
                 f"no kernel passed its check ({self._tuner.rejection(kernel)}) for:\n"
                 f"{kernel.piece.program}\n"
-                "Try another compiler through CC, or ZYXC_BACKEND=reference."
+                "Try another device through ZYXC_BACKEND, or for `c` another compiler through CC."
             )
         return kernel.routine(cost.schedule)
 

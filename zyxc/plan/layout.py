@@ -84,16 +84,21 @@ def _innermost_of_product(node: Node, known: dict[Node, _Strides]) -> int | None
         channels = own[1 - image] or [axis for axis in long if axis not in own[image]] or long[-1:]
         return max(channels, key=lambda axis: node.shape[axis])
     # An operand that already lies along an axis of the result can be read in vectors as it is.
-    contiguous = [
-        min(((s, label) for s, label in zip(known[x], labels, strict=True) if s), default=(0, -1))[
-            1
-        ]
-        for x, labels in zip(node.inputs, node.attr, strict=True)
-    ]
-    if max(contiguous) >= 0:
-        return max(contiguous)
+    contiguous = max(
+        _innermost_label(known[operand], labels)
+        for operand, labels in zip(node.inputs, node.attr, strict=True)
+    )
+    if contiguous >= 0:
+        return contiguous
     few, many = sorted(own, key=len)
     return few[0] if len(few) == 1 < len(many) else None
+
+
+def _innermost_label(strides: _Strides, labels: Sequence[int]) -> int:
+    """The result's axis that an operand lies along. Negative if it lies along none."""
+    decided = ((stride, label) for stride, label in zip(strides, labels, strict=True) if stride)
+    _, label = min(decided, default=(0, -1))
+    return label
 
 
 def _is_windowed(node: Node) -> bool:

@@ -20,9 +20,8 @@ class Task:
     priority: int = 0
     # State inputs, and which of `writes` goes straight into the memory of each.
     overwrites: dict[Node, Node] = field(default_factory=dict)
-    after: list[Task] = field(
-        default_factory=list
-    )  # what it follows, besides its operands' writers
+    # What it follows, besides its operands' writers.
+    after: list[Task] = field(default_factory=list)
 
     @property
     def may_raise(self) -> bool:

@@ -64,20 +64,31 @@ class Plan:
         if self.greedy_seconds is not None:
             lines.append(f"Greedy fusion: {duration(self.greedy_seconds)}")
         for title, kernels in (("Each replay", self.kernels), ("Once", self.setup)):
-            lines += (
-                [f"\n{title}:", *(_line(each, self.device) for each in kernels)] if kernels else []
-            )
+            if kernels:
+                lines += [f"\n{title}:", *(_line(each, self.device) for each in kernels)]
         return "\n".join([*lines, "", *self.notes])
 
 
 def duration(seconds: float) -> str:
+    """A time in the unit that suits it.
+
+    >>> [duration(seconds) for seconds in (4e-8, 4.2e-5, 0.0125, 3)]
+    ['0.04 µs', '42.0 µs', '12.50 ms', '3.00 s']
+    """
     if seconds >= 1:
         return f"{seconds:.2f} s"
-    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} µs"
+    if seconds >= 1e-3:
+        return f"{seconds * 1e3:.2f} ms"
+    digits = 2 if 0 < seconds < 1e-7 else 1
+    return f"{seconds * 1e6:.{digits}f} µs"
+
+
+def provenance(measured: bool) -> str:
+    return "measured" if measured else "modelled"
 
 
 def _line(kernel: PlannedKernel, device: str) -> str:
     schedule = " ".join(f"{name}={value}" for name, value in kernel.schedule.items())
-    how = "measured" if kernel.measured else "modelled"
+    how = provenance(kernel.measured)
     where = f" on {kernel.device}" * (kernel.device != device)
     return f"  {duration(kernel.seconds):>10} {how}  {kernel.name}{where}  {schedule}".rstrip()

@@ -12,12 +12,13 @@ from dataclasses import replace
 from zyxc.autotune_db import Device, Outcome, Record, Search, Store, Trial
 from zyxc.autotune_db.encoding import encoded
 from zyxc.backends.c.toolchain import MissingCompiler
-from zyxc.backends.devices import AUTO, backend_for
+from zyxc.backends.devices import backend_for
 from zyxc.backends.protocol import Backend
 from zyxc.graph.program import Program
 from zyxc.kernel import GENERATOR_VERSION
 from zyxc.plan.candidates import Candidate
 from zyxc.plan.costs import Costs
+from zyxc.plan.devices import devices_for
 from zyxc.plan.options import Options
 from zyxc.plan.plan import Basis, Use
 from zyxc.tune.timing import WINNING_RATIO
@@ -87,22 +88,22 @@ class Precedents:
         trials = self._store.trials(key, self._device.fingerprint)
         if use["seconds"] is None:  # What a compiler said may quote the source.
             return [replace(trial, detail="") for trial in trials if trial.seconds is None]
-        return [t for t in trials if (t.schedule, t.seconds) == (use["schedule"], use["seconds"])][
-            :1
-        ]
+        wanted = use["schedule"], use["seconds"]
+        return [trial for trial in trials if (trial.schedule, trial.seconds) == wanted][:1]
 
 
-def adopt(records: Sequence[Record], options: Options) -> float | None:
+def adopt(records: Sequence[Record], program: Program, options: Options) -> float | None:
     """Put a saved plan's records in the database. The effort of its search, if on this device."""
     try:
-        backend = None if options.device == AUTO else backend_for(options.device, options.settings)
+        backends = [backend_for(each, options.settings) for each in devices_for(program, options)]
     except MissingCompiler:  # The planner reports that.
         return None
+    fingerprints = {backend.fingerprint for backend in backends if backend}
     search = next((record for record in records if isinstance(record, Search)), None)
-    if backend is None or search is None:
+    if not fingerprints or search is None:
         return None
     with contextlib.closing(Store(options.settings.cache)) as store:
         known = store.searches(search.program, search.device.fingerprint)
         if all(each.identity != search.identity for each in known):
             store.add(records)
-    return search.effort if search.device.fingerprint == backend.fingerprint else None
+    return search.effort if search.device.fingerprint in fingerprints else None

@@ -14,24 +14,22 @@ from typing import NamedTuple
 from zyxc.autotune_db import Search
 from zyxc.backends.executable import Executable
 from zyxc.backends.protocol import Backend
-from zyxc.egraph import explore
 from zyxc.graph.program import Program
 from zyxc.kernel.listing import listing
 from zyxc.plan.accounting import account_of
-from zyxc.plan.assembly import Problem, assemble
-from zyxc.plan.candidates import Candidate, Kernels
+from zyxc.plan.assembly import assemble
+from zyxc.plan.candidates import Candidate
 from zyxc.plan.choices import Choices
 from zyxc.plan.contest import Contest
 from zyxc.plan.costs import Costs, Hopes
 from zyxc.plan.entrants import Entrant, entrants_for
+from zyxc.plan.exploration import Exploration
 from zyxc.plan.options import Options
-from zyxc.plan.outputs import ends_of
 from zyxc.plan.plan import Plan, PlannedKernel
 from zyxc.plan.precedents import Precedents
 from zyxc.plan.recall import outcome_of, recalled, times_of
 from zyxc.plan.registry import Registered
 from zyxc.plan.store import Stored, effort_of
-from zyxc.plan.values import Values
 from zyxc.plan.verdicts import Verdicts, why_left_out
 from zyxc.settings import Debug
 from zyxc.tune import progress
@@ -70,6 +68,13 @@ class _Draft(NamedTuple):
     chosen: tuple[Candidate, ...]
 
 
+class _Times(NamedTuple):
+    """Of whole plans, in a race."""
+
+    chosen: float
+    greedy: float | None
+
+
 class _Search:
     def __init__(
         self,
@@ -86,25 +91,15 @@ class _Search:
         self._tuner = tuner
         self._patterns = patterns
         self._costs = Costs(tuner)
-        nodes = program.nodes()
-        steady = frozenset(nodes[slot] for slot in program.steady)
-        roots = [nodes[at] for at in program.results]
         sought = [e.pattern for e in patterns if not why_left_out(e, backend.name, options.disable)]
-        alternatives = explore(nodes, roots, options.disable, steady=steady, patterns=sought)
-        self._report = alternatives.report
-        self._account_of = functools.partial(account_of, nodes, alternatives)
-        value_at, pinned = ends_of(program, nodes, alternatives)
-        results = [value_at[at] for at in program.results]
-        self._values_with = functools.partial(
-            Values, alternatives, results, [alternatives.canonical[node] for node in steady], pinned
-        )
-        values = self._values_with()
-        self._choices = Choices.generated(Problem(program, value_at, values, Kernels(backend)))
+        self._explored = explored = Exploration(program, options.disable, sought)
+        values = explored.values()
+        self._choices = Choices.generated(explored.problem(values, backend))
         self._budget = DEFAULT_BUDGET if options.tune is None else options.tune
         self._began = time.monotonic()
         self._greedy = _Draft(self._choices, tuple(self._choices.extraction.greedy()))
         self._modelled = self._extract(1.0)
-        entrants = entrants_for(alternatives.matches, patterns, values, backend)
+        entrants = entrants_for(explored.alternatives.matches, patterns, values, backend)
         self._contest = Contest(entrants, self._modelled.chosen, self._costs, tuner)
         self._offers = {entrant.offer.key for entrant in entrants if entrant.offer}
         self._effort = effort_of(options)
@@ -118,11 +113,10 @@ class _Search:
             self._effort += search.effort
         if search.effort < self._effort:
             return self._searched([draft])
-        self._effort, (_, times, _, seconds, greedy) = search.effort, search.outcome
-        if seconds is not None and times == times_of(draft.chosen, self._costs):
-            return self._finished(draft, seconds, greedy, measured=True, source=search)
-        estimates = self._estimate(draft), self._estimate(self._greedy)
-        return self._finished(draft, *estimates, measured=False, source=search)
+        self._effort, outcome = search.effort, search.outcome
+        if outcome.seconds is not None and outcome.times == times_of(draft.chosen, self._costs):
+            return self._finished(draft, _Times(outcome.seconds, outcome.greedy_seconds), search)
+        return self._finished(draft, None, search)
 
     def _recalled(self, search: Search) -> tuple[Search, _Draft] | None:
         offers = search.outcome.offers
@@ -138,9 +132,7 @@ class _Search:
         first = self._extract(1.0) if self._admit_patterns() else modelled
         rivals = [] if self._choices.forced else [modelled, greedy]
         if not self._budget:
-            best = min([first, *rivals[:1]], key=self._estimate)
-            seconds = self._estimate(best), self._estimate(greedy)
-            return self._finished(best, *seconds, measured=False)
+            return self._finished(min([first, *rivals[:1]], key=self._estimate), None)
         self._measure(first)
         if first is not modelled:
             rivals = [r for r in rivals if self._total(r) < _OUTCLASSED * self._total(first)]
@@ -156,10 +148,8 @@ class _Search:
         self._backend.compile(code for executable in executables for code in executable.codes)
         times = dict(zip(finalists, self._raced(executables), strict=True))
         best = min(times, key=times.__getitem__)
-        if math.isinf(times[best]):  # None could be timed.
-            seconds = self._estimate(best), self._estimate(greedy)
-            return self._finished(best, *seconds, measured=False)
-        return self._finished(best, times[best], times.get(greedy), measured=True)
+        was_timed = math.isfinite(times[best])
+        return self._finished(best, _Times(times[best], times.get(greedy)) if was_timed else None)
 
     def _raced(self, executables: Sequence[Executable]) -> list[float]:
         """The longer the search was, the more races it is worth, each in fresh memory."""
@@ -180,7 +170,7 @@ class _Search:
 
     def _with_patterns(self, entrants: Sequence[Entrant]) -> Choices:
         sites = [site for entrant in entrants for site in entrant.sites]
-        values = self._values_with(v for site in sites for v in (*site.inputs, *site.outputs))
+        values = self._explored.values(v for site in sites for v in (*site.inputs, *site.outputs))
         return self._choices.with_patterns(entrants, values)
 
     @property
@@ -256,28 +246,26 @@ class _Search:
         return assemble(draft.choices.problem, draft.chosen, self._costs.routine)
 
     def _finished(
-        self,
-        draft: _Draft,
-        seconds: float,
-        greedy: float | None,
-        *,
-        measured: bool,
-        source: Search | None = None,
+        self, draft: _Draft, timed: _Times | None, source: Search | None = None
     ) -> Stored:
+        """`source` is the search on record that chose `draft`, if this one did not."""
+        seconds, greedy = timed or (self._estimate(draft), self._estimate(self._greedy))
         verdicts = Verdicts(self._contest, draft.chosen)
         executable, kernels = self._assembled(draft)
         candidates, fallback = draft.choices.candidates, draft.choices.extraction.fallback
+        nodes, alternatives = self._explored.nodes, self._explored.alternatives
+        account = account_of(nodes, alternatives, candidates, kernels, self._costs, executable)
         distinct = len({candidate.kernel for candidate in candidates})
         notes = [
-            f"E-graph: {self._report}.",
+            f"E-graph: {alternatives.report}.",
             f"Extraction chose among {len(candidates)} candidates, {distinct} distinct.",
             *([f"Fallback: {fallback}."] if fallback else []),
             *verdicts.lines(self._patterns, self._backend.name, self._options.disable),
         ]
         effort = self._effort if verdicts.are_final else -1.0
         if source is None:
-            timed = (seconds, greedy) if measured else (None, None)
-            outcome = outcome_of(draft.chosen, draft.choices, self._offers, self._costs, *timed)
+            times = timed or (None, None)
+            outcome = outcome_of(draft.chosen, draft.choices, self._offers, self._costs, *times)
             source = self._precedents.concluded(effort, outcome)
         else:
             notes.append("The kernels are those that a search on record chose.")
@@ -288,11 +276,11 @@ class _Search:
             peak_bytes=executable.peak_bytes,
             seconds=seconds,
             greedy_seconds=greedy,
-            measured=measured,
+            measured=timed is not None,
             notes=tuple(notes),
             trials=self._tuner.trials,
             basis=self._precedents.basis(source, kernels, self._costs),
-            account=self._account_of(candidates, kernels, self._costs, executable).text(),
+            account=account.text(),
             runner=functools.partial(self._backend.load, executable),
             executable=executable,
         )

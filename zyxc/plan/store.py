@@ -62,14 +62,14 @@ class PlanStore:
 
     def decoded(self, contents: bytes) -> Stored:
         data = json.loads(contents)
-        executable, about, sources = (
-            Executable.from_json(data["executable"]),
-            data["plan"],
-            data["sources"],
-        )
+        executable = Executable.from_json(data["executable"])
+        about, sources = data["plan"], data["sources"]
+        about["device"] = device = self._backend.device  # Like GPUs share their plans.
         for part in ("kernels", "setup"):
             about[part] = tuple(
-                PlannedKernel(**_with_tuples(kernel) | {"source": sources[kernel["source"]]})
+                PlannedKernel(
+                    **_with_tuples(kernel) | {"source": sources[kernel["source"]], "device": device}
+                )
                 for kernel in about[part]
             )
         about["notes"] = tuple(about["notes"])

@@ -10,7 +10,7 @@ from zyxc.plan.candidates import Candidate
 from zyxc.plan.contest import Contest
 from zyxc.plan.costs import Cost
 from zyxc.plan.entrants import Entrant
-from zyxc.plan.plan import duration
+from zyxc.plan.plan import duration, provenance
 from zyxc.plan.registry import Offer, Registered
 from zyxc.plan.sightings import Sighting, answer_of
 
@@ -122,4 +122,4 @@ def _where(entrant: Entrant) -> str:
 
 
 def _time(cost: Cost) -> str:
-    return f"{duration(cost.seconds)} {'measured' if cost.measured else 'modelled'}"
+    return f"{duration(cost.seconds)} {provenance(cost.measured)}"

@@ -19,9 +19,8 @@ class Ceilings(NamedTuple):
     def least_seconds(self, flop: int, nbytes: int) -> tuple[float, float]:
         """For the arithmetic alone, and for the traffic alone."""
         rates = [rate for footprint, rate in self.bandwidths.items() if footprint <= nbytes]
-        return flop / self.flop_rate, nbytes / (
-            rates[-1] if rates else max(self.bandwidths.values())
-        )
+        bandwidth = rates[-1] if rates else max(self.bandwidths.values())
+        return flop / self.flop_rate, nbytes / bandwidth
 
 
 # Not kept in the cache, where one busy moment would spoil every later report.

@@ -15,7 +15,7 @@ from zyxc.graph.origin import Origin
 from zyxc.graph.program import Program
 from zyxc.plan import Options, Plan
 from zyxc.plan.account import Account, Rival, Work
-from zyxc.plan.plan import PlannedKernel
+from zyxc.plan.plan import PlannedKernel, provenance
 from zyxc.report import ceilings
 from zyxc.report.units import duration
 
@@ -67,7 +67,7 @@ class Kernel:
 
     @property
     def basis(self) -> str:
-        return basis(self.planned.measured)
+        return provenance(self.planned.measured)
 
     @property
     def share_of_roof(self) -> float:
@@ -158,10 +158,6 @@ class Findings:
         keys = {kernel.work.key for kernel in self.kernels if kernel.work.key}
         with contextlib.closing(Store(folder)) as store:
             return {key: store.trials(key, fingerprint) for key in keys}
-
-
-def basis(measured: bool) -> str:
-    return "measured" if measured else "modelled"
 
 
 def difference(rival: Rival) -> str:

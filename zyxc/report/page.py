@@ -11,8 +11,9 @@ from collections.abc import Sequence
 
 import jinja2
 
+from zyxc.plan.plan import provenance
 from zyxc.report import charts, graph, units
-from zyxc.report.findings import Findings, basis, difference
+from zyxc.report.findings import Findings, difference
 
 _NOTEBOOK_HEIGHT = 900
 
@@ -46,7 +47,7 @@ def _template() -> jinja2.Template:
     )
     environment.globals.update(charts=charts, graph=graph)
     environment.filters.update(
-        basis=basis,
+        basis=provenance,
         decimal=units.decimal,
         difference=difference,
         duration=units.duration,

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from zyxc.report.findings import Findings, Group, basis, difference
+from zyxc.plan.plan import provenance
+from zyxc.report.findings import Findings, Group, difference
 from zyxc.report.units import decimal, duration, size
 
 _KERNELS_SHOWN = 8
@@ -26,7 +27,10 @@ def _costliest(findings: Findings) -> Iterator[str]:
     reads = (f"{decimal(rate, 'B/s')} in {size(at)}" for at, rate in ceilings.bandwidths.items())
     yield f"Roof: {decimal(ceilings.flop_rate, 'FLOP/s')}; reads {', '.join(reads)}"
     if findings.exceeds_roof:
-        yield "A time above the roof is modelled, or dates from when the machine was less busy."
+        yield (
+            "A time above the roof is modelled, comes from products narrower than F32, or dates "
+            "from when the machine was less busy."
+        )
     yield "\nWhere the time goes:"
     for group in findings.by_code[:_KERNELS_SHOWN]:
         if group.seconds:
@@ -49,7 +53,8 @@ def _kernel(findings: Findings, group: Group) -> Iterator[str]:
     if len(kernel.lines) > _OF_EACH:
         details.append(f"and {len(kernel.lines) - _OF_EACH} more lines")
     for rival in kernel.work.rivals[:_OF_EACH]:
-        time = "" if rival.seconds is None else f"{duration(rival.seconds)} {basis(rival.measured)}"
+        how = provenance(rival.measured)
+        time = "" if rival.seconds is None else f"{duration(rival.seconds)} {how}"
         details.append(f"lost: {rival.name}, {'; '.join(filter(None, [time, difference(rival)]))}")
     yield from (f"{'':10}{detail}" for detail in details)
 

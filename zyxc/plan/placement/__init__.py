@@ -8,22 +8,19 @@ import functools
 import time
 from collections.abc import Callable, Mapping
 
-from zyxc.backends.devices import HOST, backend_for, canonical_device, devices_for_auto
+from zyxc.backends.devices import HOST, backend_for
 from zyxc.backends.protocol import Backend
 from zyxc.backends.split import SplitRunner
-from zyxc.egraph import explore
 from zyxc.graph.program import Program
-from zyxc.plan.assembly import Problem
-from zyxc.plan.candidates import Kernels
 from zyxc.plan.costs import Costs
+from zyxc.plan.devices import devices_for, obstacle_to_choosing
+from zyxc.plan.exploration import Exploration
 from zyxc.plan.options import Options
-from zyxc.plan.outputs import ends_of
 from zyxc.plan.placement import copies
 from zyxc.plan.placement.joint import Joint, Placement
 from zyxc.plan.placement.stages import Staging
 from zyxc.plan.plan import Plan, duration
 from zyxc.plan.search import DEFAULT_BUDGET
-from zyxc.plan.values import Values
 from zyxc.tune.tunable import Tunable
 from zyxc.tune.tuner import Tuner
 
@@ -37,17 +34,18 @@ def plan_across(
 
     Inputs are taken to come from the host, and outputs to be read there.
     """
-    devices = devices_for_auto()
-    if len(devices) == 1 or program.collectives:
-        why = "there is no real GPU" if len(devices) == 1 else "it has collectives"
-        device = canonical_device(None)
-        plan = plan_on(program, dataclasses.replace(options, device=device))
-        return _noted(plan, f"Placement: all on {device}, since {why}.")
+    devices = devices_for(program, options)
+    if obstacle := obstacle_to_choosing(program, options):
+        plan = plan_on(program, dataclasses.replace(options, device=devices[0]))
+        return _noted(plan, f"Placement: all on {devices[0]}, since {obstacle}.")
     options = dataclasses.replace(options, tune=options.tune and options.tune / (len(devices) + 1))
     plans = {d: plan_on(program, dataclasses.replace(options, device=d)) for d in devices}
     seconds = {device: _alone(program, plan) for device, plan in plans.items()}
     backends = {d: backend for d in devices if (backend := backend_for(d, options.settings))}
-    problems = _problems(program, options, backends)
+    # One e-graph and one choice of layouts serve all devices, so a copy only moves bytes.
+    explored = Exploration(program, options.disable)
+    values = explored.values()
+    problems = {device: explored.problem(values, backend) for device, backend in backends.items()}
     with contextlib.ExitStack() as stack:
         tuners = {d: stack.enter_context(Tuner(b, options.settings)) for d, b in backends.items()}
         costs = {device: Costs(tuner) for device, tuner in tuners.items()}
@@ -59,7 +57,8 @@ def plan_across(
     best = min(seconds, key=seconds.__getitem__)
     compared = ", ".join(f"{device} {duration(each)}" for device, each in seconds.items())
     notes = [f"Placement: {best}. Kernels and copies add up to: {compared}."]
-    notes += [f"Fallback: no plan spans devices, as {why}." for why in [placement.fallback] if why]
+    if placement.fallback:
+        notes.append(f"Fallback: no plan spans devices, as {placement.fallback}.")
     return _noted(dataclasses.replace(plans[best], trials=trials), *notes)
 
 
@@ -68,6 +67,7 @@ def _noted(plan: Plan, *notes: str) -> Plan:
 
 
 def _alone(program: Program, plan: Plan) -> float:
+    """The seconds of one device's plan, with the copies of its inputs and outputs."""
     kept = {*program.steady, *(slot for slot, _ in program.updates)}
     nodes = program.nodes()
     given = (nodes[slot] for slot in range(program.input_count) if slot not in kept)
@@ -93,20 +93,6 @@ def _spanning(placement: Placement, staging: Staging, backends: Mapping[str, Bac
         ),
         runner=functools.partial(SplitRunner, staging.split, backends),
     )
-
-
-def _problems(
-    program: Program, options: Options, backends: Mapping[str, Backend]
-) -> dict[str, Problem]:
-    """One e-graph and one choice of layouts serve all devices, so a copy only moves bytes."""
-    nodes = program.nodes()
-    steady = frozenset(nodes[slot] for slot in program.steady)
-    roots = [nodes[at] for at in program.results]
-    alternatives = explore(nodes, roots, options.disable, steady=steady)
-    value_at, pinned = ends_of(program, nodes, alternatives)
-    results = [value_at[at] for at in program.results]
-    values = Values(alternatives, results, map(alternatives.canonical.__getitem__, steady), pinned)
-    return {d: Problem(program, value_at, values, Kernels(b)) for d, b in backends.items()}
 
 
 def _extracted(

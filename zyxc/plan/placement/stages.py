@@ -73,7 +73,8 @@ class Staging:
         if isinstance(step, Copy):
             if (step.value, step.device) not in self._levels:
                 # A copy of a copy might as well start from the original.
-                origins = (c.source for c in self._copies if (c.value, c.device) == step[:2])
+                spot = step.value, step.source
+                origins = (c.source for c in self._copies if (c.value, c.device) == spot)
                 step = step._replace(source=next(origins, step.source))
                 self._levels[step.value, step.device] = self._level((step.value, step.source)) + 1
                 self._copies.append(step)
@@ -148,8 +149,8 @@ class Staging:
         executable, kernels = assemble(problem, chosen, costs.routine)
         for kernel in kernels:
             (self.setup if kernel.is_steady else self.kernels).append(costs.planned(kernel, device))
-        numbers = (tuple(self._number((v, device)) for v in part) for part in (inputs, exports))
-        taken, given = numbers
+        taken = tuple(self._number((value, device)) for value in inputs)
+        given = tuple(self._number((value, device)) for value in exports)
         passing = len(set(inputs) - kept)
         return Stage(device, executable, taken, given, passing, turn == self._final)
 
