@@ -41,6 +41,14 @@ def canonical_or_auto(device: str | None) -> str:
     return AUTO if str(device).strip().lower() == AUTO else canonical_device(device)
 
 
+def devices_of(backend: str) -> list[str]:
+    """Those that this machine has, real or emulated."""
+    if backend not in platforms.PLATFORMS:
+        return [backend] if backend in ON_HOST else []
+    count = len(platforms.survey(backend).adapters)
+    return [platforms.spelled(backend, index) for index in range(count)]
+
+
 def devices_for_auto() -> list[str]:
     """The host, the real GPUs, and an emulated one if the settings name it."""
     named = canonical_device(None)

@@ -174,6 +174,19 @@ def test_prune_removes_only_what_it_is_asked_to(run, store, monkeypatch):
     assert left_after("--other-devices") == "de"
 
 
+@pytest.mark.unsampled
+def test_every_device_of_this_machine_is_its_own(run, store, gpu, monkeypatch):
+    for name in ("c", gpu):
+        device = Device(backend_for(name, settings.current()).fingerprint, name, "")
+        store.add([dataclasses.replace(SEARCH, program="x", device=device, identity=name)])
+    assert run("list")[1].count("this machine") == 2
+    assert run("prune", "--other-devices")[0] == 0
+    monkeypatch.setenv("CC", "no-such-compiler")
+    status, _, error = run("prune", "--other-devices")
+    assert status == 1 and "c runs no kernels" in error
+    assert len(store.everything()) == 2
+
+
 def test_prune_brings_the_files_within_the_limit(run, empty_cache, monkeypatch):
     (empty_cache / "binaries").mkdir(parents=True)
     os.utime(shutil.copy(EXPORTED, empty_cache / "binaries"), (0, 0))

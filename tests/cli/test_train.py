@@ -47,6 +47,13 @@ def test_digits_do_not_import_mlxtend():
     assert "mlxtend" not in sys.modules
 
 
+def test_the_planner_can_choose_the_device(run, tmp_path):
+    write_stripes(tmp_path, "train", 200)
+    code, output, _ = run("--data", tmp_path, "--learning-rate", 0.02, "--device", "auto")
+    assert code == 0 and "The planner chose " in output
+    assert accuracy(output) == 100
+
+
 def test_idx_files_of_any_size_and_labels_are_learnt(run, tmp_path, backend):
     folder = tmp_path / "[red] :smile:"
     write_stripes(folder, "train", 200)

@@ -15,7 +15,7 @@ from typer import Argument, Option, Typer
 from zyxc import settings
 from zyxc.autotune_db import Device, Kernel, Record, Search, Store, Trial, exchange
 from zyxc.backends import cache
-from zyxc.backends.devices import backend_for, canonical_device
+from zyxc.backends.devices import backend_for, devices_of
 from zyxc.cli import display
 from zyxc.errors import BackendError, FormatError
 from zyxc.kernel import GENERATOR_VERSION
@@ -31,15 +31,15 @@ def list_(
     limit: Annotated[int, Option(min=0, help="Kernels to show for a device; 0 for all.")] = 40,
 ) -> None:
     """Show each device's kernels, the slowest first."""
-    console, here = display.open_console(), _own_fingerprint()
     with _store() as store:
         records = store.everything()
+    console, here = display.open_console(), _own_fingerprints(records).values()
     console.print(f"{store.path}: {_counted(records)}")
     devices: dict[Device, list[Record]] = collections.defaultdict(list)
     for record in records:
         devices[record.device].append(record)
     for device, own in devices.items():
-        use = "this machine" if device.fingerprint == here else "seeds only"
+        use = "this machine" if device.fingerprint in here else "seeds only"
         title = f"{device.backend}: {device.description} [{device.fingerprint[:8]}, {use}]"
         console.print(f"\n{display.printable(title)}: {_counted(own)}", style="bold")
         tallies = [(tally(trials), kernel) for kernel, trials in _by_kernel(own).items()]
@@ -80,9 +80,9 @@ def merge(files: Annotated[list[Path], Argument(help="Files that `export` wrote.
         raise FormatError(f"{error}; nothing was merged") from None
     with _store() as store:
         added = store.merge(records)
-    console, here = display.open_console(), _own_fingerprint()
+    console, here = display.open_console(), _own_fingerprints(records).values()
     console.print(f"Read {_counted(records)}: {added:,} new, {len(records) - added:,} known")
-    if others := [record for record in records if record.device.fingerprint != here]:
+    if others := [record for record in records if record.device.fingerprint not in here]:
         console.print(
             f"From another chip, thread count or compiler, and so only seeds: {_counted(others)}"
         )
@@ -95,28 +95,24 @@ def prune(
         Option(min=0, metavar="DAYS", help="Also the kernels and searches with no newer record."),
     ] = None,
     other_devices: Annotated[
-        bool, Option("--other-devices", help="Also the records of other devices.")
+        bool, Option("--other-devices", help="Also those of other machines' devices.")
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
     """Remove records that earlier code generators made, and files beyond the cache's limit."""
-    given, here = settings.current(), _own_fingerprint()
-    if other_devices and here is None:
-        raise BackendError(
-            "--other-devices would remove every record, since no device here runs kernels; "
-            "`zyxc doctor` shows why"
-        )
+    given = settings.current()
     since = -math.inf if older_than is None else time.time() - older_than * _DAY
     with _store() as store:
         records = store.everything()
         # A kernel's trials go together, since its times are relative to each other.
         latest = {_subject(record): record.finished for record in records}
+        foreign = _from_elsewhere(records) if other_devices else set()
         unwanted = [
             record
             for record in records
             if _is_obsolete(record)
             or latest[_subject(record)] < since
-            or (other_devices and record.device.fingerprint != here)
+            or record.identity in foreign
         ]
         surplus = cache.surplus(given.cache, given.cache_limit)
         if not dry_run:
@@ -133,12 +129,28 @@ def _store() -> contextlib.closing[Store]:
     return contextlib.closing(Store(settings.current().cache))
 
 
-def _own_fingerprint() -> str | None:
-    try:
-        backend = backend_for(canonical_device(None), settings.current())
-    except BackendError:
-        return None
-    return backend.fingerprint if backend else None
+def _own_fingerprints(records: Iterable[Record]) -> dict[str, str | None]:
+    """By device, for the backends that the records name. None for one that does not work."""
+    found: dict[str, str | None] = {}
+    for name in sorted({record.device.backend for record in records}):
+        for device in devices_of(name):
+            try:
+                if backend := backend_for(device, settings.current()):
+                    found[device] = backend.fingerprint
+            except BackendError:
+                found[device] = None
+    return found
+
+
+def _from_elsewhere(records: list[Record]) -> set[str]:
+    """The identities of the records that are sure to be of no device here."""
+    own = _own_fingerprints(records)
+    if broken := [device for device, fingerprint in own.items() if fingerprint is None]:
+        raise BackendError(
+            "--other-devices cannot tell this machine's records from the others, since "
+            f"{', '.join(broken)} runs no kernels now; `zyxc doctor` shows why"
+        )
+    return {each.identity for each in records if each.device.fingerprint not in own.values()}
 
 
 def _by_kernel(records: Iterable[Record]) -> dict[Kernel, list[Trial]]:

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from zyxc.plan import Plan
+from zyxc.plan import plan as plans
 from zyxc.tune.progress import Progress, listening
 
 _PLAIN_WIDTH = 120
@@ -24,14 +25,7 @@ def open_console() -> Console:
 
 
 def duration(seconds: float) -> str:
-    """A time in the unit that suits it.
-
-    >>> duration(0.000_042), duration(0.0125), duration(3)
-    ('42.0 us', '12.50 ms', '3.0 s')
-    """
-    if seconds < 1e-3:
-        return f"{seconds * 1e6:.1f} us"
-    return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.1f} s"
+    return _in_ascii(plans.duration(seconds))
 
 
 @contextlib.contextmanager
@@ -70,9 +64,9 @@ def show_plan(console: Console, plan: Plan) -> None:
     )
     for kernel in plan.kernels:
         ops = " ".join(dict.fromkeys(map(str, kernel.ops)))
-        table.add_row(
-            _in_ascii(kernel.name), duration(kernel.seconds), _basis(kernel.measured), ops
-        )
+        name = kernel.name if kernel.device == plan.device else f"{kernel.name} on {kernel.device}"
+        how = plans.provenance(kernel.measured)
+        table.add_row(_in_ascii(name), duration(kernel.seconds), how, ops)
     console.print(table, soft_wrap=False)
     console.print(plan_summary(plan))
 
@@ -95,7 +89,7 @@ def printable(text: str) -> str:
 
 
 def plan_summary(plan: Plan) -> str:
-    summary = f"Plan: {duration(plan.seconds)} {_basis(plan.measured)}"
+    summary = f"Plan: {duration(plan.seconds)} {plans.provenance(plan.measured)}"
     if plan.greedy_seconds is not None:
         summary += f"; greedy plan: {duration(plan.greedy_seconds)}"
     return f"{summary}; {len(plan.kernels)} kernels, {plan.peak_bytes / 1024:,.0f} KiB"
@@ -103,10 +97,6 @@ def plan_summary(plan: Plan) -> str:
 
 def _in_ascii(text: str) -> str:
     return text.translate({ord("×"): "*", ord("…"): "...", ord("µ"): "u"})
-
-
-def _basis(measured: bool) -> str:
-    return "measured" if measured else "modelled"
 
 
 def _describe(progress: Progress) -> str:

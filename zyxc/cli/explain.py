@@ -10,7 +10,7 @@ from zyxc.cli import display
 from zyxc.cli.feeds import Dimensions, Feeds, Inputs
 from zyxc.cli.targets import Arguments, Limit, Target, freezes_of
 from zyxc.errors import ZyxcError
-from zyxc.files import replacing
+from zyxc.files import saving
 from zyxc.plan import Options
 from zyxc.report.findings import Findings
 from zyxc.report.page import page
@@ -50,11 +50,9 @@ def explain(
         print("\n\n".join(map(text, plans)))
         return
     contents = page(plans)
-    if html.exists() and not html.is_file():  # A device or a pipe must not be replaced.
-        html.write_text(contents, encoding="utf-8")
-    else:
-        with replacing(html) as temporary:
-            temporary.write_text(contents, encoding="utf-8")
+    with saving(html) as temporary:
+        temporary.write_text(contents, encoding="utf-8")
+    if html.is_file():  # Otherwise the page may have gone to standard output.
         display.open_console().print(f"Wrote {html}")
 
 

@@ -18,7 +18,8 @@ from zyxc.cli import display
 from zyxc.cli.targets import Freeze
 from zyxc.errors import BackendError
 from zyxc.fields import Field
-from zyxc.plan import plan_for
+from zyxc.plan import Plan, plan_for
+from zyxc.plan.devices import devices_for
 from zyxc.tune.farm.passwords import without_passwords
 
 if TYPE_CHECKING:
@@ -103,15 +104,21 @@ def conclude(console: Console, member: Member, freezes: Sequence[Freeze], wait: 
     if remaining:
         console.print(f"Workers still tuning: {remaining}. A later run fetches their records.")
     for freeze in freezes:
-        with freeze.rules.reinstated():
-            plan = plan_for(freeze.program, dataclasses.replace(freeze.options, tune=0))
+        plan = _stored_plan(freeze, freeze.options.device)
         console.print(f"{freeze.place}, with those records. {display.plan_summary(plan)}")
 
 
-def _searches_of(freeze: Freeze) -> list[Search]:
-    """All that are on record here for its program and device, from earlier runs too."""
-    assert freeze.plan.basis
-    behind = (decoded(Field(record)) for record in freeze.plan.basis["records"])
-    search = next(record for record in behind if isinstance(record, Search))
-    with contextlib.closing(Store(freeze.options.settings.cache)) as store:
-        return store.searches(search.program, search.device.fingerprint)
+def _searches_of(freeze: Freeze) -> Iterator[Search]:
+    """All that are on record here for its program and devices, from earlier runs too."""
+    for device in devices_for(freeze.program, freeze.options):
+        basis = _stored_plan(freeze, device).basis
+        assert basis
+        behind = (decoded(Field(record)) for record in basis["records"])
+        search = next(record for record in behind if isinstance(record, Search))
+        with contextlib.closing(Store(freeze.options.settings.cache)) as store:
+            yield from store.searches(search.program, search.device.fingerprint)
+
+
+def _stored_plan(freeze: Freeze, device: str) -> Plan:
+    with freeze.rules.reinstated():
+        return plan_for(freeze.program, dataclasses.replace(freeze.options, device=device, tune=0))

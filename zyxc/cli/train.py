@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-from typer import BadParameter, Option
+from typer import Option
 
 import zyxc
 from zyxc import FrozenTape, Tape, Tensor, distributed, nn, optim
-from zyxc.backends.devices import canonical_device
+from zyxc.backends.devices import AUTO, canonical_or_auto
 from zyxc.cli import datasets, display
+from zyxc.cli.checks import positive
 from zyxc.cli.dashboard import Dashboard
 from zyxc.cli.datasets import Examples
 from zyxc.cli.networks import Model, network
@@ -21,12 +22,6 @@ from zyxc.errors import ZyxcError
 from zyxc.graph.dtypes import Array
 
 _JUDGED_AT_ONCE = 1000
-
-
-def _positive(value: float) -> float:
-    if not 0 < value < math.inf:
-        raise BadParameter(f"{value} is not a positive number.")
-    return value
 
 
 def train(
@@ -49,7 +44,7 @@ def train(
     epochs: Annotated[int, Option(min=1, help="Passes over the training images.")] = 15,
     batch_size: Annotated[int, Option(min=1, help="Images in each step.")] = 64,
     hidden: Annotated[int, Option(min=1, help="Width of the hidden layer.")] = 128,
-    learning_rate: Annotated[float, Option(callback=_positive, help="Adam's step size.")] = 1e-3,
+    learning_rate: Annotated[float, Option(callback=positive, help="Adam's step size.")] = 1e-3,
     tune: Annotated[
         float | None,
         Option(
@@ -68,7 +63,7 @@ def train(
     rank, ranks = distributed.rank(), distributed.size()
     console = display.open_console()
     console.quiet = rank > 0
-    device = canonical_device(device)
+    device = canonical_or_auto(device)
     dataset = datasets.digits() if data is None else datasets.from_idx(data)
     training, held_out = dataset.training, dataset.held_out
     share = min(batch_size, len(training)) // ranks
@@ -99,10 +94,12 @@ def train(
         step = tape.freeze(outputs, inputs=[images, labels], device=device, tune=tune)
     planning = display.duration(time.perf_counter() - started)
     console.print(f"Planned in {planning} with {step.plan.trials} trials")
+    if device == AUTO:
+        console.print(f"The planner chose {step.plan.device}")
 
     shuffler = np.random.default_rng(seed)
     step_seconds: list[float] = []
-    steps, title = len(training) // batch_size, f"{model} on {device}"
+    steps, title = len(training) // batch_size, f"{model} on {step.plan.device}"
     board = Dashboard(console, title, epochs, steps, batch_size, step.plan.peak_bytes)
     with board if is_live else contextlib.nullcontext():
         for epoch in range(1, epochs + 1):
@@ -147,9 +144,10 @@ def _run_epoch(
 
 
 def _accuracy(classifier: nn.Module, examples: Examples, device: str) -> float:
+    place = None if device == AUTO else device
     own = slice(distributed.rank(), None, distributed.size())
     images, labels = examples.images[own], examples.labels[own]
     parts = np.split(images, range(_JUDGED_AT_ONCE, len(images), _JUDGED_AT_ONCE))
-    guesses = [classifier(Tensor(part, device=device)).argmax(dim=1).numpy() for part in parts]
+    guesses = [classifier(Tensor(part, device=place)).argmax(dim=1).numpy() for part in parts]
     (right,) = distributed.all_reduce([Tensor(np.sum(np.concatenate(guesses) == labels))], "sum")
     return int(right) / len(examples)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from typer import BadParameter, Exit, Option
 from zyxc.autotune_db import Store
 from zyxc.backends.devices import backend_for
 from zyxc.cli import display, farm
+from zyxc.cli.checks import positive
 from zyxc.cli.feeds import Dimensions, Feeds, Inputs
 from zyxc.cli.targets import Arguments, Freeze, Limit, Target, freezes_of
 from zyxc.errors import BackendError
@@ -28,17 +28,11 @@ _EVEN_SHARE = 0.2  # of the budget is split evenly, so that a quick plan still g
 _INTERRUPTED = 130
 
 
-def _positive(value: float) -> float:
-    if not 0 < value < math.inf:
-        raise BadParameter(f"{value} is not a positive number of seconds.")
-    return value
-
-
 def tune(
     target: Target,
     arguments: Arguments = None,
     budget: Annotated[
-        float, Option(metavar="SECONDS", callback=_positive, help="Time for all the freezes.")
+        float, Option(metavar="SECONDS", callback=positive, help="Time for all the freezes.")
     ] = 60,
     limit: Limit = None,
     inputs: Inputs = None,
@@ -73,8 +67,9 @@ def _tunable(
     console: Console, target: Path, arguments: Sequence[str], limit: int | None, feeds: Feeds
 ) -> list[Freeze]:
     found = freezes_of(target, arguments, tune=0, limit=limit, feeds=feeds)
+    tunable = [freeze for freeze in found if freeze.plan.device != "reference"]
     # The quickest go first, so that what they leave of their time passes to those that need it.
-    tunable = sorted((f for f in found if f.plan.basis), key=lambda freeze: freeze.plan.seconds)
+    tunable.sort(key=lambda freeze: freeze.plan.seconds)
     if not tunable:
         raise BackendError(
             f"{target} runs on the reference backend, which has no kernels to tune; "

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from zyxc.backends.devices import HOST
+from zyxc.backends.gpu.platforms import PLATFORMS
 from zyxc.custom.implementation import Implementable, Match
 from zyxc.custom.offer import Callbacks
 from zyxc.custom.registration import Registration
@@ -16,7 +18,7 @@ from zyxc.egraph.rulefiles import NAME
 from zyxc.errors import BackendError
 from zyxc.plan import registry
 
-_BACKENDS = ("c", "cuda", "opencl", "wgpu")
+_BACKENDS = (HOST, *PLATFORMS)
 
 
 def register_pattern(

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from zyxc.backends.c.toolchain import MissingCompiler
 from zyxc.backends.protocol import Backend
 from zyxc.custom.implementation import Implementation, Match
 from zyxc.custom.kernel.array import Array, index_of
@@ -32,6 +33,8 @@ from zyxc.graph.ops import Op
 from zyxc.kernel.index import Index, unflatten
 from zyxc.kernel.loops import Barrier, Buffer, Intrinsic, Kind, Space
 
+_FEWEST_LANES = 4
+
 
 class Kernel:
     """Portable code, recorded as Python runs through it once.
@@ -49,13 +52,13 @@ class Kernel:
     """
 
     def __init__(self) -> None:
-        self._draft = Draft(host().target.vector_bytes // 4)
+        self._draft = Draft(_lanes())
         self._parameters: dict[Buffer, Shape] = {}
         self._has_groups = False
 
     @property
     def lanes(self) -> int:
-        """The most elements that a vector can have: as many F32 as the device computes at once."""
+        """The most elements that a vector can have: as many F32 as the CPU computes at once."""
         return self._draft.lanes
 
     def input(self, shape: int | Sequence[int], dtype: AnyDType = DType.F32) -> Array:
@@ -225,6 +228,13 @@ def finished(kernel: Kernel) -> Portable:
     if len(kernel._draft.blocks) > 1:
         raise unfinished()
     return Portable(kernel._parameters, kernel._draft.builder.function, kernel.lanes)
+
+
+def _lanes() -> int:
+    try:
+        return host().target.vector_bytes // DType.F32.itemsize
+    except MissingCompiler:  # A GPU needs none.
+        return _FEWEST_LANES
 
 
 def _sizes(name: str, shape: int | Sequence[int]) -> Shape:

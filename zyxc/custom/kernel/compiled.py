@@ -67,4 +67,5 @@ class Compiled:
             for slot, value in enumerate(eager.stored_values(nodes)):
                 runner.bind(slot, value)
             outputs = tuple(from_array(value, device) for value in runner.run())
+            runner.release(len(nodes))
         return outputs[0] if len(outputs) == 1 else outputs
