@@ -21,7 +21,7 @@ def run(capsys):
         ("trian", 2, "trian"),
         ("train --epoch", 2, "--epoch.*zyxc train --help"),
         ("train --model rnn", 2, "'mlp', 'cnn'"),
-        ("train --device cuda", 1, "'cuda'.*c or reference"),
+        ("train --device tpu", 1, "'tpu'.*wgpu or reference"),
         ("explain", 2, "TARGET"),
         ("explain absent.py", 1, "absent.py"),
         ("explain absent.py --tune nan", 1, "tune is nan"),
