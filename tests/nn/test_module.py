@@ -78,6 +78,11 @@ def test_a_module_set_on_a_container_joins_it():
     assert chain.head is chain[1]
 
 
+def test_an_array_in_place_of_a_tensor_is_named():
+    with pytest.raises(zyxc.DTypeError, match=r"Linear needs a tensor.*wrap data in Tensor"):
+        nn.Sequential(nn.Linear(1, 1))(np.ones(1, np.float32))
+
+
 def test_appending_to_a_slice_replaces_nothing():
     layers = [nn.ReLU(), nn.Tanh(), nn.Sigmoid(), nn.GELU()]
     chain = nn.Sequential(*layers[:3])[1:]

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from zyxc.backends.devices import canonical_device
 from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph.dtypes import AnyDType, as_dtype
@@ -49,7 +51,15 @@ class Module:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         assume(self, "_conversions")
-        return self.forward(*args, **kwargs)
+        try:
+            return self.forward(*args, **kwargs)
+        except AttributeError as error:
+            if isinstance(error.obj, np.ndarray) and hasattr(Tensor, error.name or ""):
+                raise DTypeError(
+                    f"{type(self).__name__} needs a tensor to call {error.name} on, got a NumPy "
+                    "array; wrap data in Tensor(...)"
+                ) from error
+            raise
 
     def _no_forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} cannot be called; define its forward()")
