@@ -49,8 +49,9 @@ def quantize(model: Callable[..., Any], calibration: Any, *, skip: Any = ()) -> 
     fixed = {id(twins[key]) for key in skipped}.union(map(id, twin.buffers()))
     read = {id(found.tensor): found for found in calibrated(twin, calibration, fixed)}
     named: dict[int, Member] = {}
-    for name, tensor, _, _, is_saved in twin._tensors():
-        named.setdefault(id(tensor), Member(name, tensor, read.get(id(tensor)), is_saved))
+    for held in twin._tensors():
+        key = id(held.tensor)
+        named.setdefault(key, Member(held.name, held.tensor, read.get(key), held.is_saved))
     return Quantized(twin, named.values())
 
 
