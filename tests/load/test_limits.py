@@ -72,6 +72,11 @@ def test_the_end_of_the_longest_axis_is_in_reach():
     assert Tensor.arange(2**47)[-2:].tolist() == [2**47 - 2, 2**47 - 1]
 
 
+def test_a_stride_may_be_longer_than_any_axis():
+    x = Tensor([1.0, 2.0, 3.0])
+    assert frozen(lambda x: x.unfold(0, 2, 2**70), x).replay([x])[0].tolist() == [[1, 2]]
+
+
 @pytest.mark.parametrize("end", [Tape.freeze, Tape.realize])
 def test_too_many_nodes(backend, end, monkeypatch):
     monkeypatch.setattr(limits, "MOST_NODES", 50)

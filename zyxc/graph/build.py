@@ -11,6 +11,7 @@ import numpy as np
 
 from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph.dtypes import Array, DType, Scalar, as_dtype, to_bits
+from zyxc.graph.limits import MOST_BYTES
 from zyxc.graph.memory import Contents
 from zyxc.graph.node import Node, Shape, constant, require_alike
 from zyxc.graph.ops import (
@@ -203,7 +204,9 @@ def window(x: Node, axis: int, size: int, step: int = 1, dilation: int = 1) -> N
             f"axis {axis} of {x.shape}; use a smaller window or more padding"
         )
     shape = (*resized(x.shape, axis, (x.shape[axis] - span) // step + 1), size)
-    return Node(Op.WINDOW, (x,), shape, x.dtype, Window(axis, step, dilation))
+    # A distance beyond any axis is never gone, but it has to fit an index.
+    attr = Window(axis, min(step, MOST_BYTES), min(dilation, MOST_BYTES))
+    return Node(Op.WINDOW, (x,), shape, x.dtype, attr)
 
 
 def concat(parts: Sequence[Node], axis: int) -> Node:
