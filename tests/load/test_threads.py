@@ -10,6 +10,7 @@ import pytest
 import zyxc
 from tests.load.steps import WIDTH, counted, counting, distinct, filled, squaring
 from zyxc import Tape, Tensor
+from zyxc.tensor import eager
 
 THREADS, TIMES = 4, 50
 
@@ -53,7 +54,22 @@ def test_no_step_of_a_shared_tape_is_lost_or_repeated():
     assert distinct(count) == {THREADS * TIMES}
 
 
-def test_nor_is_one_that_assigns_its_argument():
+def test_a_tape_without_state_does_not_wait_for_one_with_state():
+    square, x = squaring(), Tensor(filled(1))
+    with ThreadPoolExecutor(1) as pool, eager.state_lock:
+        assert pool.submit(lambda: distinct(*square.replay([x]))).result(60) == {WIDTH}
+
+
+def test_state_that_is_an_input_is_read_between_steps():
+    (step, count), square = counting(), squaring()
+
+    def watch():
+        return all(len(distinct(*square.replay([count]))) == 1 for _ in range(TIMES))
+
+    assert together(lambda: [step.replay([]) for _ in range(TIMES)], watch)[1]
+
+
+def test_a_shared_function_assigns_its_argument_once_a_call():
     total, calls = Tensor(0), Tensor(0)
 
     @zyxc.jit

@@ -31,7 +31,18 @@ class Node:
     are strict: operands share a shape and a dtype, and a Python scalar takes on the other side's.
     """
 
-    __slots__ = ("attr", "device", "dtype", "inputs", "op", "pending", "serial", "shape", "value")
+    __slots__ = (
+        "attr",
+        "device",
+        "dtype",
+        "inputs",
+        "is_state",
+        "op",
+        "pending",
+        "serial",
+        "shape",
+        "value",
+    )
 
     def __init__(
         self, op: Op, inputs: tuple[Node, ...], shape: Shape, dtype: DType, attr: Any = None
@@ -44,6 +55,7 @@ class Node:
         self.dtype = dtype
         self.attr = attr
         self.value: Contents | None = None
+        self.is_state = False  # Replays overwrite its value while nothing else holds it.
         # Inputs exist before their users, so sorting by serial is a topological order.
         self.serial: int = next_serial()
         device: str | None = None

@@ -16,7 +16,7 @@ from zyxc.backends.devices import AUTO
 from zyxc.errors import DTypeError, ShapeError, ZyxcWarning
 from zyxc.graph import build
 from zyxc.graph.dtypes import Array, as_dtype
-from zyxc.graph.memory import copied
+from zyxc.graph.memory import Contents, copied
 from zyxc.graph.node import Node, form, substitute
 from zyxc.interrupts import uninterrupted
 from zyxc.locks import fork_safe_lock
@@ -62,7 +62,7 @@ class FrozenTape:
         self._state: list[Node | None] = [None] * len(trace.state)
         self._lock = fork_safe_lock()
         # C changes all the state in one native call. Elsewhere, Ctrl-C could come between changes.
-        self._is_atomic = not trace.written and (not trace.state or self.plan.device == "c")
+        self._is_atomic = not trace.written and self.plan.device == "c"
 
     def explain(self) -> str:
         """The plan, kernel by kernel, and how it was chosen."""
@@ -120,26 +120,27 @@ class FrozenTape:
                 node = value._node
                 if node.shape != expected.shape or node.dtype is not expected.dtype:
                     raise _mismatch(slot, expected, value)
-                if (array := node.value) is None:
+                if (array := node.value) is None or node.is_state:
                     (array,) = eager.stored_values([node := value.realize()._node])
                 runner.bind(slot, array)
                 nodes.append(node)  # Holding it stops this run from overwriting its own input.
-            with eager.state_lock:
-                if self._held and list(map(_current_node, self._trace.held)) != self._held:
-                    self._bind_held()
-                if self._state:
-                    is_bound = list(map(_current_node, self._trace.state)) == self._state
-                    if not is_bound or max(_holders(self._state)) > _UNSHARED:
-                        self._take_over_state()
-                if not self._is_atomic:
-                    outputs = uninterrupted(self._step, written)
-                elif self._state:
-                    outputs = self._step(written)
-            if self._is_atomic and not self._state:
+            if self._state or written:
+                outputs = self._update(written)
+            else:
+                self._bind_held()
                 outputs = self._step(written)
         if self._trace.may_skip and outputs.pop(self._trace.output_count - 1).item():
             warnings.warn(_SKIPPED, ZyxcWarning, stacklevel=3)
         return outputs
+
+    def _update(self, written: Sequence[Cell]) -> list[Tensor]:
+        """`_step`, as one change to other threads and to signal handlers."""
+        with eager.state_lock:
+            self._bind_held()
+            is_bound = list(map(_current_node, self._trace.state)) == self._state
+            if not is_bound or max(_holders(self._state), default=0) > _UNSHARED:
+                self._take_over_state()
+            return self._step(written) if self._is_atomic else uninterrupted(self._step, written)
 
     def _step(self, written: Sequence[Cell]) -> list[Tensor]:
         outputs = list(map(view_of, map(call, self._makers, self._runner.run())))
@@ -148,13 +149,16 @@ class FrozenTape:
 
     def _bind_held(self) -> None:
         held = self._trace.held
-        eager.realize(held)
-        for at, node in enumerate(map(_current_node, held)):
-            if node is not self._held[at]:
-                slot = len(self._inputs) + len(self._state) + at
-                self._held[at] = None  # in case of an interrupt
-                self._runner.bind(slot, build.stored(node))
-                self._held[at] = node
+        if not held or list(map(_current_node, held)) == self._held:
+            return
+        with eager.state_lock:
+            eager.realize(held)
+            for at, node in enumerate(map(_current_node, held)):
+                if node is not self._held[at]:
+                    slot = len(self._inputs) + len(self._state) + at
+                    self._held[at] = None  # in case of an interrupt
+                    self._runner.bind(slot, build.stored(node))
+                    self._held[at] = node
 
     def _take_over_state(self) -> None:
         """Move each value of the state into memory that only its tensor refers to."""
@@ -165,7 +169,7 @@ class FrozenTape:
                 self._state[at] = None  # in case of an interrupt
                 array = self._runner.owned(build.stored(cell._node))
                 self._runner.bind(len(self._inputs) + at, array)
-                repoint(cell, build.data(array, cell._node.device))
+                repoint(cell, _state_node(array, cell._node.device))
                 self._state[at] = cell._node
 
     def _record(self, inputs: Sequence[Any]) -> list[Tensor]:
@@ -188,6 +192,12 @@ class FrozenTape:
         if trace.may_skip:
             del results[trace.output_count - 1]
         return results
+
+
+def _state_node(array: Contents, device: str | None) -> Node:
+    node = build.data(array, device)
+    node.is_state = True
+    return node
 
 
 def _assigned(values: list[Tensor], written: Sequence[Cell]) -> list[Tensor]:

@@ -262,6 +262,10 @@ def value_of(tensor: Cell) -> Array:
 
 def _extracted(tensor: Cell, extract: Callable[[Array], T]) -> T:
     """`extract` of the value, which another thread may be replaying into or assigning."""
+    node = tensor._node
+    if node.op is _DATA and not node.is_state:
+        return extract(build.contents(node))
+    del node  # A replay that came first would have to copy state that is held.
     with eager.state_lock:
         if tensor._node.op is _DATA:
             return extract(build.contents(tensor._node))
