@@ -38,7 +38,7 @@ class Campaign:
                 sources[drawn[-1]] = source
         verdicts = dict(zip(sources, self._worker.verdicts(list(sources)), strict=False))
         for verdict in verdicts.values():
-            if verdict.tally and verdict.tally["kernels"] and verdict.program not in self.programs:
+            if verdict.is_of_interest and verdict.program not in self.programs:
                 self.programs.add(verdict.program)
                 self.tally += verdict.tally
         for case in [case for case, verdict in verdicts.items() if verdict.fault]:

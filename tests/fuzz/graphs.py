@@ -96,8 +96,9 @@ class Graph(Choices):
     def leaf(self, shape, dtype, role=None):
         return node_of(self.tensor(shape, dtype, role))
 
-    def indices(self, shape, limit):
-        tensor = self.tensor(shape, self.among(*_INDEX_DTYPES), self.among(self.inputs, self.held))
+    def indices(self, shape, limit, dtype=None):
+        dtype = dtype or self.among(*_INDEX_DTYPES)
+        tensor = self.tensor(shape, dtype, self.among(self.inputs, self.held))
         self.limits[id(tensor)] = limit
         return node_of(tensor)
 

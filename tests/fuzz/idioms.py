@@ -162,15 +162,30 @@ def activate(graph, x):
 
 
 @_layer(1, rank=2)
-def head(graph, x):
-    """What the built-in patterns match, and a host routine."""
-    kind = graph.among("sort", "cross-entropy", "cross-entropy", "attention")
-    if kind == "sort":
-        return x.sort(graph.axis(x))[0]
-    if kind == "cross-entropy":
-        labels = view_of(graph.indices(x.shape[:1], x.shape[1]))
-        return x.cross_entropy(labels, reduction=graph.among("none", "mean"))
-    shape = (1, 1, graph.size() or 1, x.shape[1])
-    graph.require_room((x.shape[0], shape[2]))
-    keys, values = (graph.tensor(shape, x.dtype) for _ in range(2))
-    return x[None, None].scaled_dot_product_attention(keys, values, is_causal=graph.one_in(2))
+def sort(graph, x):
+    """It calls a host routine."""
+    return x.sort(graph.axis(x))[0]
+
+
+@_layer(1, rank=2)
+def cross_entropy(graph, x):
+    labels = view_of(graph.indices(x.shape[:1], x.shape[1], DType.I64))
+    loss = x.cross_entropy(labels, reduction=graph.among("none", "mean"))
+    return _with_gradients(graph, loss, [x])
+
+
+@_layer(1, rank=4)
+def attention(graph, x):
+    length = graph.size() or 1
+    graph.require_room((*x.shape[:3], length))
+    keys, values = (graph.tensor((*x.shape[:2], length, x.shape[3]), x.dtype) for _ in range(2))
+    result = x.scaled_dot_product_attention(keys, values, is_causal=graph.one_in(2))
+    return _with_gradients(graph, result, [x, keys, values])
+
+
+def _with_gradients(graph, result, sources):
+    """At times, all of them at once, as a pattern computes them."""
+    if graph.one_in(4):
+        target = result * graph.tensor(result.shape, result.dtype)
+        graph.values += map(node_of, graph.tape.gradient(target.sum(), sources))
+    return result

@@ -11,6 +11,7 @@ from zyxc.plan import search
 from zyxc.plan.costs import Cost, Costs
 from zyxc.plan.hooks import intercepting
 from zyxc.plan.store import PlanStore
+from zyxc.tune.tunable import Generated
 
 _GUESSED_SHARE = 0.2  # of kernels, which run under one of their template's own guesses
 _USUAL_LENGTH, _DRAWS = 2000, 4
@@ -24,7 +25,8 @@ class _RandomCosts(Costs):
         self._seed, self._scheduled = seed, set()
 
     def _look_up(self, kernel):
-        return Cost({}, 1e-5 * self._chance(kernel).lognormvariate(0, 1.5), measured=False)
+        usual = 1e-5 if isinstance(kernel, Generated) else 1e-6  # Patterns seldom get a chance.
+        return Cost({}, usual * self._chance(kernel).lognormvariate(0, 1.5), measured=False)
 
     def routine(self, kernel):
         if kernel not in self._scheduled:

@@ -27,6 +27,11 @@ class Verdict(NamedTuple):
     program: str = ""  # its digest
     tally: collections.Counter | None = None  # of what ran clean
 
+    @property
+    def is_of_interest(self):
+        """Whether the case ran clean, and had something to compute."""
+        return not self.fault and self.tally["ops"] and self.tally["kernels"]
+
 
 class Trial:
     def __init__(self, case, device):
