@@ -39,4 +39,6 @@ def saving(path: Path) -> Iterator[Path]:
                 os.fsync(file.fileno())
             temporary.chmod(mode)
     except OSError as error:
+        if error.errno is None:  # NumPy reports a full disk in words alone.
+            raise OSError(f"cannot write {path}: {error}") from None
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None

@@ -21,9 +21,8 @@ class Launch(NamedTuple):
 def launch() -> Launch:
     for in_job, on_host in _COUNTS:
         if ranks := _count(in_job):
-            return Launch(
-                ranks, _count(on_host) or _count("SLURM_STEP_TASKS_PER_NODE") or 1, in_job
-            )
+            ranks_on_host = _count(on_host) or _count("SLURM_STEP_TASKS_PER_NODE") or 1
+            return Launch(ranks, ranks_on_host, in_job)
     return Launch()
 
 

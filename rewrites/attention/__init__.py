@@ -8,6 +8,7 @@ import numpy as np
 
 import zyxc
 from zyxc import Kernel, Tensor
+from zyxc.kernel.index import ceil_div
 from zyxc.rewrites.attention import gpu
 from zyxc.rewrites.attention.backward import backward
 from zyxc.rewrites.attention.forward import forward
@@ -79,8 +80,10 @@ def _gradients(variant: Variant, scale: float, *tensors: Tensor) -> list[Tensor]
 
 
 def _kernel(variant: Variant, match: Any, **point: int) -> Kernel:
-    kernels = (forward, backward) if match.backend == "c" else (gpu.forward, gpu.backward)
-    return kernels[len(match.outputs) > 1](variant, match, **point)
+    is_backward = len(match.outputs) > 1
+    if match.backend == "c":
+        return (backward if is_backward else forward)(variant, match, **point)
+    return (gpu.backward if is_backward else gpu.forward)(variant, match, **point)
 
 
 def _is_supported(variant: Variant, match: Any) -> bool:
@@ -101,7 +104,7 @@ def _seconds(variant: Variant, match: Any) -> float:
     q, k, v = (each.shape for each in match.inputs[:3])
     (*heads, queries, width), keys, lanes = q, k[-2], match.vector_bytes // 4
     is_backward = len(match.outputs) > 1
-    block = min(2, -(-queries // lanes)) * lanes
+    block = min(2, ceil_div(queries, lanes)) * lanes
     ends = range(block, queries + block, block)
     pairs = sum(min(end, keys) if variant.mask is Mask.CAUSAL else keys for end in ends)
     products = 3 * width + 2 * v[-1] if is_backward else width + v[-1]
@@ -110,5 +113,5 @@ def _seconds(variant: Variant, match: Any) -> float:
         pairs * (products + _SOFTMAX_OPERATIONS) + len(ends) * staged * _TRANSPOSE_OPERATIONS
     )
     groups = math.prod(k[:-2]) if is_backward else math.prod(heads) * len(ends)
-    busiest = -(-groups // match.threads) / groups
+    busiest = ceil_div(groups, match.threads) / groups
     return float(math.prod(heads) * operations * block / lanes * busiest / _RATE)

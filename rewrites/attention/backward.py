@@ -44,10 +44,8 @@ def _differentiate(tiles: Tiles, head: Sequence[Any]) -> None:
         # Slopes are the gradients of the weights, and `means` their mean under those weights.
         shifts, totals, means = tiles.shifts(peaks), tiles.variables(0.0), tiles.variables(0.0)
         for start, count in tiles.key_blocks(stop):
-            sums, moments = (
-                tiles.exponentiate(weights.at(start), count, shifts),
-                tiles.variables(0.0),
-            )
+            sums = tiles.exponentiate(weights.at(start), count, shifts)
+            moments = tiles.variables(0.0)
             for offset, rows in tiles.strips(tiles.keys, tiles.rows, count):
                 key = start + offset
                 tile = tiles.product(v.at(key), upstream, rows, tiles.value_width, block)

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from zyxc import Kernel
+from zyxc.kernel.index import ceil_div
 from zyxc.rewrites.attention.operands import Matrix, Variant
 from zyxc.rewrites.attention.tiles import Tiles
 
@@ -13,7 +14,7 @@ def forward(variant: Variant, match: Any, vectors: int, keys_per_block: int) -> 
     kernel = tiles.kernel
     # The parts of a head take its blocks in turn, so that each gets its share of a triangle.
     parts = match.threads // math.gcd(match.threads, math.prod(tiles.heads))
-    parts = min(parts, -(-tiles.queries // tiles.block))
+    parts = min(parts, ceil_div(tiles.queries, tiles.block))
     for *head, part in kernel.groups(*tiles.heads, parts):
         k, v, result = (tiles.matrix(x, head) for x in (*tiles.inputs[1:3], *tiles.outputs))
         is_tame = tiles.may_hide and tiles.is_tame(v)

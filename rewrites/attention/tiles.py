@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from zyxc import DType
+from zyxc.kernel.index import ceil_div
 from zyxc.rewrites.attention.operands import Mask, Matrix, Operands, Variant
 
 
@@ -37,7 +38,7 @@ class Tiles(Operands):
     def __init__(self, match: Any, variant: Variant, vectors: int, keys_per_block: int) -> None:
         super().__init__(match, variant)
         lanes = self.kernel.lanes
-        self.vectors = min(vectors, -(-self.queries // lanes))
+        self.vectors = min(vectors, ceil_div(self.queries, lanes))
         self.block = self.vectors * lanes
         self.columns = self.slices(self.block)
         # A tile's sums take half of the registers, or three quarters.

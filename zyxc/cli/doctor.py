@@ -14,6 +14,8 @@ from zyxc.cli.checkup import Checkup, examine
 from zyxc.errors import ZyxcError
 from zyxc.report.units import size
 
+_Row = tuple[str, str | Text]
+
 
 def doctor(
     as_json: Annotated[bool, Option("--json", help="Print the findings as JSON.")] = False,
@@ -30,7 +32,7 @@ def doctor(
 
 
 def _show(console: Console, checkup: Checkup) -> None:
-    def section(title: str, rows: list[tuple[str, str | Text]]) -> None:
+    def section(title: str, rows: list[_Row]) -> None:
         table = Table.grid(
             Column(min_width=10, no_wrap=True), Column(overflow="fold"), padding=(0, 2)
         )
@@ -45,26 +47,24 @@ def _show(console: Console, checkup: Checkup) -> None:
     features = " ".join(cpu["features"]) or "unknown without a compiler"
     section("CPU", [("model", cpu["model"]), ("features", features), ("caches", caches)])
 
-    compilers: list[tuple[str, str | Text]] = [
-        (
-            each["command"],
-            _verdict(each["problem"], f"{each['version']}" + ", in use" * each["used"]),
-        )
-        for each in checkup["compilers"]
-    ]
+    compilers: list[_Row] = []
+    for compiler in checkup["compilers"]:
+        version = f"{compiler['version']}{', in use' if compiler['used'] else ''}"
+        compilers.append((compiler["command"], _verdict(compiler["problem"], version)))
     section("Compilers", compilers or [("none", "")])
 
-    backends: list[tuple[str, str | Text]] = []
+    backends: list[_Row] = []
     for backend in checkup["backends"]:
         ran = f"a small kernel gave right values on {', '.join(backend['devices'])}"
         name = backend["name"] + " (default)" * backend["default"]
         backends.append((name, _verdict(backend["problem"], ran)))
-        backends += [("", f"Fix: {backend['fix']}")] if backend["fix"] else []
+        if backend["fix"]:
+            backends.append(("", f"Fix: {backend['fix']}"))
     backends += [(name, f"not available: {why}") for name, why in checkup["unavailable"].items()]
     section("Backends", backends)
 
     if settings := checkup["settings"]:
-        rows: list[tuple[str, str | Text]] = [
+        rows: list[_Row] = [
             (name, f"{'not set' if each['value'] is None else each['value']} ({each['origin']})")
             for name, each in settings.items()
         ]

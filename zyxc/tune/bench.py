@@ -113,10 +113,9 @@ class Bench:
             for number, buffer in enumerate(buffers):
                 if side := buffer.breach():
                     raise Rejected(Verdict.OUT_OF_BOUNDS, f"next to {kind} {number}, {side}")
-        for number, (buffer, given) in enumerate(
-            zip(self._inputs, self._loaded.inputs, strict=True)
-        ):
-            if not np.array_equal(buffer.bits, given.view(buffer.bits.dtype)):
+        for number, buffer in enumerate(self._inputs):
+            given = self._loaded.inputs[number].view(buffer.bits.dtype)
+            if not np.array_equal(buffer.bits, given):
                 raise Rejected(Verdict.CHANGED_INPUT, f"input {number} changed")
 
     def _check_written(self, runner: DeviceRunner, limit: float) -> None:

@@ -21,8 +21,6 @@ from zyxc.tune.study import Proposal, Study
 from zyxc.tune.trials import Trials
 from zyxc.tune.tunable import Tunable
 
-__all__ = ["Timing", "Tuner"]
-
 Batch: TypeAlias = list[tuple[Proposal, Executable]]
 
 _FIRST_GUESSES = 4  # that are tried before a generated kernel is given up
@@ -179,9 +177,10 @@ class Tuner:
                 and history.stalled < _PATIENCE + _MORE_PATIENCE * share
             )
 
+        distinct = {kernel.key: kernel for kernel, _ in kernels}
         return [
             (kernel, seconds[key] / total)
-            for key, kernel in {kernel.key: kernel for kernel, _ in kernels}.items()
+            for key, kernel in distinct.items()
             if key in seconds and key not in self._exhausted and self._trials.can_try(kernel)
             if not stop_early or has_promise(kernel)
         ]
