@@ -19,6 +19,7 @@ from zyxc.tune import rounding
 # docs/rewrites.md allows these more than the rounding of the graph as it was written.
 LOOSE_RULES = ("reassociate-matmul", "winograd", "fold-batch-norm")
 _LOOSE_ULPS = 16
+_usual_radius = rounding._radius
 
 
 class Mismatch(AssertionError):
@@ -57,22 +58,23 @@ class Judge:
         self.tally.update(close=int(is_close.sum()), open=int(is_open.sum()))
 
     def _radii(self, inputs):
-        usual = rounding._radius
-
-        def widened(instruction, value, operands, is_demanded):
-            is_product = instruction.op is Op.CONTRACT
-            if self._may_flush or is_product:  # The instruction for BF16 products flushes.
-                operands = list(map(_flushable, operands))
-            if not (self._is_loose and instruction.dtype.is_float):
-                return usual(instruction, value, operands, is_demanded)
-            operands = list(map(_open_if_huge, operands))
-            radius = usual(instruction, value, operands, is_demanded)
-            if is_product and value.size:
-                radius = radius + _by_largest(instruction, *operands)
-            return _open_if_huge(rounding._Ball(value, radius)).radius
-
-        with mock.patch.object(rounding, "_radius", widened):
+        with mock.patch.object(rounding, "_radius", self._radius):
             return rounding.radii(self._program, inputs)
+
+    def _radius(self, instruction, value, operands, is_demanded):
+        """The tuner's, widened by what only some devices and rules may do."""
+        is_product = instruction.op is Op.CONTRACT
+        allowances = [_flushable] * (self._may_flush or is_product)  # BF16's instruction flushes.
+        allowances += [_open_if_huge] * self._is_loose
+        for allow in allowances:
+            operands = list(map(allow, operands))
+        radius = _usual_radius(instruction, value, operands, is_demanded)
+        if self._is_loose and is_product and instruction.dtype.is_float and value.size:
+            radius = radius + _by_largest(instruction, *operands)
+        result = rounding._Ball(value, radius)
+        for allow in allowances:
+            result = allow(result)
+        return result.radius
 
 
 def _is_same(found, expected):
