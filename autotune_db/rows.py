@@ -54,7 +54,7 @@ def rows_of(record: Record) -> dict[str, tuple[object, ...]]:
 def trial_in(row: tuple[Any, ...]) -> Trial | None:
     """None if the row makes no sense."""
     key, family, sizes, description = row[:4]
-    schedule, origin, verdict, detail, seconds, samples = row[7:-2]
+    schedule, origin, verdict, detail, seconds, samples, finished, identity = row[7:]
     try:
         own = {
             "kernel": Kernel(key, family, json.loads(sizes), description)._asdict(),
@@ -65,7 +65,7 @@ def trial_in(row: tuple[Any, ...]) -> Trial | None:
             "seconds": seconds,
             "samples": json.loads(samples),
         }
-        return cast(Trial, _checked("trial", row[4:7], *row[-2:], own))
+        return cast(Trial, _checked("trial", row[4:7], finished, identity, own))
     except _SENSELESS:
         return None
 

@@ -47,7 +47,7 @@ def _join(job: Launch) -> Peers:
     if joined.size != job.ranks:
         raise DistributedError(
             f"{started}, but MPI counts {joined.size}. Start the job with the mpiexec of the MPI "
-            f"library that mpi4py loads ({joined.library}), which `zyxc[mpi]` puts beside python"
+            f"library that mpi4py loads ({joined.library}), which the mpi extra puts beside python"
         )
     atexit.register(_leave, joined)
     return joined
