@@ -7,6 +7,7 @@ import pytest
 
 from bench import estimates
 from tests.distributed.launching import mpiexec
+from tests.manual.pages import code_of
 
 pytestmark = pytest.mark.xdist_group("mpi")
 ROOT = Path(__file__).parents[2]
@@ -22,9 +23,8 @@ def test_train_prints_once_what_one_process_would():
     assert list(map(float, found)) == pytest.approx(list(map(float, expected)), rel=2e-3)
 
 
-def test_the_manuals_example_runs():
-    script = re.search(r"```python\n(.*?)```", (ROOT / "docs/scaling.md").read_text(), re.DOTALL)[1]
-    job = mpiexec(2, "-c", script, ZYXC_BACKEND="reference")
+def test_the_manuals_example_runs_on_two_ranks():
+    job = mpiexec(2, "-c", code_of("docs/scaling.md"), ZYXC_BACKEND="reference")
     assert job.returncode == 0, job.stderr
     first, *_, last = (float(line.split()[-1]) for line in job.stdout.splitlines())
     assert last < first / 2

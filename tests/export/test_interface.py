@@ -1,6 +1,5 @@
 """The C interface of an exported model, and its weights file."""
 
-import re
 import shutil
 import struct
 import subprocess
@@ -12,6 +11,7 @@ import pytest
 
 from tests.availability import unavailable
 from tests.export.programs import STRICT, build, exported, run, run_on, status_of
+from tests.manual.pages import code_of
 from zyxc import DType, Tape, Tensor, nn, optim
 from zyxc.export import text
 
@@ -101,10 +101,7 @@ def test_text_stays_text(tmp_path):
 
 
 def test_the_manual_works(tmp_path, monkeypatch):
-    page = (HERE.parents[1] / "docs" / "export.md").read_text()
-    script, program = (
-        re.findall(f"```{kind}\n(.*?)```", page, re.S)[0] for kind in ("python", "c")
-    )
+    script, program = code_of("docs/export.md"), code_of("docs/export.md", "c")
     monkeypatch.chdir(tmp_path)
     Path("digits.py").write_text(script)
     assert status_of("digits.py", "-o", "out", "--name", "digits") == 0

@@ -1,8 +1,5 @@
 """The public builder: what its kernels compute under every schedule, and how it refuses misuse."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -280,11 +277,3 @@ def test_misuse(body, error, message):
         for i in kernel.groups(8):
             body(kernel, x, y, i)
         kernel.compile()
-
-
-def test_the_manual_runs():
-    text = (Path(__file__).parents[2] / "docs" / "kernel-builder.md").read_text()
-    (code,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    names = {}
-    exec(code, names)
-    assert names["product"].shape == (64, 64)

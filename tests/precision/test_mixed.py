@@ -1,6 +1,5 @@
 """`precision=`: products of rounded operands, and F16's scaled gradients and skipped steps."""
 
-import re
 import warnings
 from pathlib import Path
 
@@ -185,16 +184,6 @@ def test_attention_keeps_its_tiled_kernels():
         step = tape.freeze([mixed, *slopes], precision="bf16")
     patterns = {kernel.pattern for kernel in step.plan.kernels}
     assert {"attention/causal", "attention/causal/backward"} <= patterns
-
-
-def test_the_manual_runs(tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs" / "precision.md").read_text("utf-8")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("ZYXC_BACKEND", "reference")
-    names = {}
-    for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
-        exec(block, names)
-    np.testing.assert_allclose(names["again"](names["x"]), names["logits"], atol=1e-6)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8", DType.BF16, ["bf16"]])
