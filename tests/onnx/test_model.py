@@ -151,6 +151,38 @@ def test_statistics_scales_and_scalars_are_not_trained():
     assert list(model.state_dict()) == list(vectors)
 
 
+def test_statistics_and_scales_are_found_behind_identities_and_casts():
+    text = """f (float[1, 2, 3] x) => (float[1, 2, 6] y) {
+        shared = Identity(variance)
+        narrow = Identity(scales)
+        wide = Cast<to=1>(narrow)
+        gain = Identity(stored_gain)
+        normal = BatchNormalization(x, gain, shift, mean, shared)
+        y = Resize(normal, "", wide)
+    }"""
+    names = ["stored_gain", "shift", "mean", "variance"]
+    vectors = dict(zip(names, floats(4, 2) ** 2, strict=True))
+    source = parsed(text, scales=np.array([1, 1, 2], np.float16), **vectors)
+    model = zyxc.onnx.load(source)
+    assert [name for name, _ in model.named_parameters()] == ["stored_gain", "shift"]
+    assert list(model.state_dict()) == names
+    assert_agrees(source, {"x": floats(1, 2, 3)}, model)
+
+
+def test_an_output_keeps_its_value_when_a_weight_or_an_input_is_assigned():
+    text = "f (float[2] x) => (float[2] y, float[2] z) { y = Identity(weight) z = Identity(x) }"
+    model, x = zyxc.onnx.load(parsed(text, weight=np.ones(2, np.float32))), Tensor([2.0, 3.0])
+    with Tape():
+        y, z = model(x)
+    model.set_params([np.zeros(2)])
+    x.assign(0)
+    assert (y.tolist(), z.tolist()) == ([1, 1], [2, 3])
+
+
+def test_one_name_to_disable_needs_no_list():
+    assert zyxc.onnx.load(dense(), disable="attention")(floats(4, 3))[0].shape == (4, 2)
+
+
 def test_a_model_with_a_function_op_can_be_copied():
     model = zyxc.onnx.load(parsed("f (float[2] x) => (float[2] y) { y = Gelu(x) }"))
     assert copy.deepcopy(model)([0, 9])[0].tolist() == [0, 9]

@@ -60,6 +60,7 @@ BY_OPSET = [
     case("Upsample", 9, IMAGE, f32(1, 1, 2, 1.5), mode="linear"),
     case("Resize", 11, IMAGE, NOTHING, f32(1, 1, 2, 0.7), mode="linear"),
     case("Resize", 11, IMAGE, NOTHING, NOTHING, ints(2, 4, 3, 30), mode="cubic"),
+    case("Resize", 13, floats(0, 1, 2, 2), None, None, ints(0, 1, 4, 4), mode="linear"),
     case(
         "Resize",
         11,

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.pytorch.harness import assert_like_eager, compiled, no_fallback, outcome
 from zyxc import ZyxcWarning, settings
+from zyxc.backends.gpu import platforms
 from zyxc.pytorch import threads
 
 
@@ -40,6 +41,19 @@ def test_the_backend_is_found_by_its_name(plans):
 def test_a_bad_option_is_named(arguments, message):
     with pytest.raises(Exception, match=message):
         compiled(lambda x: x + 1, **arguments)(torch.ones(2))
+
+
+def test_plans_stay_on_the_cpu_unless_a_gpu_is_asked_for(plans, monkeypatch):
+    monkeypatch.delenv("ZYXC_BACKEND")
+    monkeypatch.setattr(platforms, "real_gpus", lambda: ["opencl"])
+    assert compiled(lambda x: x + 1)(torch.ones(2)).tolist() == [2, 2]
+    assert [plan.device for plan in plans] == ["c"]
+
+
+@pytest.mark.unsampled
+def test_a_gpu_that_is_asked_for_gives_eager_results(gpu, plans):
+    assert_like_eager(nn.Linear(4, 3), _leaf(4, 5).T)
+    assert {plan.device for plan in plans} == {gpu}
 
 
 @pytest.mark.parametrize("masked", [False, True])

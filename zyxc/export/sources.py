@@ -133,18 +133,19 @@ def _tables(model: Model, symbols: dict[Code, str]) -> dict[str, Any]:
 def _memory(model: Model) -> dict[str, Any]:
     """One block holds the weights, the outputs that nobody gets, the arena, and then scratch."""
     executable = model.executable
-    numbered = list(enumerate(executable.places))
-    stored = [(n, p) for n, p in numbered if p.kind == "input" and p.at >= model.input_count]
-    dropped = [(n, p) for n, p in numbered if p.kind == "output" and p.at >= model.output_count]
-    sizes = [place.form.nbytes for _, place in (*stored, *dropped)]
+    places = executable.places
+
+    def buffers(kind: str, first: int = 0) -> list[int]:
+        return [at for at, place in enumerate(places) if place.kind == kind and place.at >= first]
+
+    stored, dropped = buffers("input", model.input_count), buffers("output", model.output_count)
+    sizes = [places[buffer].form.nbytes for buffer in stored + dropped]
     *starts, arena = weights.offsets(sizes)
-    offsets = {
-        buffer: start for (buffer, _), start in zip([*stored, *dropped], starts, strict=True)
-    }
-    offsets |= {buffer: arena + place.at for buffer, place in numbered if place.kind == "arena"}
+    offsets = dict(zip(stored + dropped, starts, strict=True))
+    offsets |= {buffer: arena + places[buffer].at for buffer in buffers("arena")}
     stride, scratch_bytes = executable.scratch_bytes
     return {
-        "offsets": [offsets.get(buffer, 0) for buffer, _ in numbered],
+        "offsets": [offsets.get(buffer, 0) for buffer in range(len(places))],
         "weight_bytes": weights.offsets(sizes[: len(stored)])[-1],
         "scratch_at": arena + executable.arena_bytes,
         "scratch_stride": stride,

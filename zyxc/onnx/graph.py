@@ -58,9 +58,9 @@ class Graph:
         self.captured = needed - made - {port.name for port in inputs} - constants.keys()
         self.steps = _in_order(steps, made)
         # A lazy tensor that is still held would be stored, not fused.
-        last_uses = {
-            n: at for at, step in enumerate(self.steps) for n in (*step.needs, *step.outputs)
-        }
+        last_uses: dict[str, int] = {}
+        for at, step in enumerate(self.steps):
+            last_uses |= dict.fromkeys([*step.needs, *step.outputs], at)
         self._releases: list[list[str]] = [[] for _ in steps]
         for name in made - kept:
             self._releases[last_uses[name]].append(name)
@@ -143,6 +143,5 @@ def _applied(
 
 
 def _folded(value: Any) -> Any:
-    return (
-        value_of(value) if isinstance(value, Tensor) and value.numel() <= LARGEST_KNOWN else value
-    )
+    is_small = isinstance(value, Tensor) and value.numel() <= LARGEST_KNOWN
+    return value_of(value) if is_small else value

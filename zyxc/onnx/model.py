@@ -31,6 +31,8 @@ _MEASURED = {
     "QLinearMatMul": (1, 4, 6),
     "RotaryEmbedding": (1, 2),
 }
+# Exporters put these between an initializer and its use, to share it or to store it narrower.
+_PASSING_ON = ("Identity", "Cast")
 
 
 def load(
@@ -49,7 +51,8 @@ def load(
     >>> load(onnx.parser.parse_model(text), tune=0)(x=[1.0, 2.0, 3.0])[0].tolist()
     [1.0, 4.0, 9.0]
     """
-    plans = Plans(device=device, tune=tune, disable=tuple(disable), precision=precision)
+    names = [disable] if isinstance(disable, str) else list(disable)  # Every plan reads them.
+    plans = Plans(device=device, tune=tune, disable=names, precision=precision)
     if isinstance(source, ModelProto):
         return Model(graph_of(source, None), plans)
     path = Path(source)
@@ -119,11 +122,14 @@ class Model(Module):
 
 def _not_learned(graph: Graph) -> tuple[set[str], set[str]]:
     """The values that decide a shape, as Resize's scales do, and those that are measured."""
-    structural, measured = set(), set()
-    for step in graph.all_steps():
+    structural, measured = set[str](), set[str]()
+    for step in reversed(list(graph.all_steps())):
         for position, name in enumerate(step.inputs):
             if step.operator and step.operator.reads(position):
                 structural.add(name)
             if position in _MEASURED.get(step.op_type, ()):
                 measured.add(name)
+        for names in (structural, measured):
+            if step.op_type in _PASSING_ON and names.intersection(step.outputs):
+                names.update(step.inputs)
     return structural, measured

@@ -50,6 +50,7 @@ def as_array(value: Value) -> Array:
 
 
 def as_output(value: Any) -> Any:
+    """New handles, since an output may be a weight or an input, and those can be assigned."""
     if isinstance(value, list):
         return list(map(as_output, value))
-    return None if value is None else as_tensor(value)
+    return None if value is None else as_tensor(value).clone()

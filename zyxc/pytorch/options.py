@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from zyxc import settings
+from zyxc.backends.devices import HOST
 from zyxc.errors import SettingError
 
 # Seconds of search for each plan. None is the default of `freeze`.
@@ -36,7 +38,15 @@ class CompileOptions:
             raise SettingError(
                 f"torch.compile got the options {', '.join(unknown)}; zyxc has {', '.join(known)}"
             )
-        return cls(**dict[str, Any]({"tune": _MODES[mode]}, **options))
+        fields: dict[str, Any] = {"tune": _MODES[mode], **options}
+        return cls(**fields)
 
     def for_freeze(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "freezing"}
+        # The tensors are on the CPU, so a GPU that nobody asked for would copy each on every call.
+        device = self.device or (None if settings.current().backend else HOST)
+        return {
+            "device": device,
+            "tune": self.tune,
+            "disable": self.disable,
+            "precision": self.precision,
+        }

@@ -17,8 +17,15 @@ from zyxc.pytorch.segment import Segment
 from zyxc.pytorch.specialization import Subgraph
 
 
+class _Stage(NamedTuple):
+    """Nodes that PyTorch runs, and then those of one segment."""
+
+    pytorchs: list[fx.Node]
+    members: list[fx.Node]
+
+
 class _Ready(NamedTuple):
-    """The first stages that can read a value. A stage is PyTorch's nodes, and then a segment."""
+    """The first stages that can read a value."""
 
     for_pytorch: int
     for_segment: int
@@ -50,9 +57,9 @@ def _is_free(node: fx.Node) -> bool:
     return is_planned(node) and is_view(node)
 
 
-def _stages(graph: fx.Graph) -> list[tuple[list[fx.Node], list[fx.Node]]]:
+def _stages(graph: fx.Graph) -> list[_Stage]:
     """Each node as early as it can be. Draws keep their order, and nothing passes a mutation."""
-    stages = collections.defaultdict[int, tuple[list[fx.Node], list[fx.Node]]](lambda: ([], []))
+    stages = collections.defaultdict[int, _Stage](lambda: _Stage([], []))
     ready: dict[fx.Node, _Ready] = {}
     floor = last_draw = 0
     for node in graph.nodes:
@@ -62,14 +69,14 @@ def _stages(graph: fx.Graph) -> list[tuple[list[fx.Node], list[fx.Node]]]:
             ready[node] = _Ready(for_pytorch, for_segment)
         elif is_planned(node):
             ready[node] = _Ready(for_segment + 1, for_segment)
-            stages[for_segment][1].append(node)
+            stages[for_segment].members.append(node)
         elif node.op != "output":
             if is_random(node.target):
                 for_pytorch = last_draw = max(for_pytorch, last_draw)
             elif hasattr(node.target, "_schema") and node.target._schema.is_mutable:
                 for_pytorch = floor = max(each.for_pytorch for each in ready.values())
             ready[node] = _Ready(for_pytorch, for_pytorch)
-            stages[for_pytorch][0].append(node)
+            stages[for_pytorch].pytorchs.append(node)
     return [stages[number] for number in sorted(stages)]
 
 

@@ -1,6 +1,6 @@
 """The ops, by family. Importing a family enters it in the table."""
 
-from zyxc.onnx.ops import (
+from zyxc.onnx.ops import (  # noqa: F401
     activations,
     attention,
     control,
@@ -23,25 +23,4 @@ from zyxc.onnx.ops import (
 )
 from zyxc.onnx.table import OPERATORS
 
-__all__ = [
-    "OPERATORS",
-    "activations",
-    "attention",
-    "control",
-    "convolution",
-    "creation",
-    "elementwise",
-    "indexing",
-    "norms",
-    "pooling",
-    "products",
-    "quantization",
-    "recurrent",
-    "reductions",
-    "resize",
-    "sampling",
-    "selection",
-    "sequences",
-    "shapes",
-    "signals",
-]
+__all__ = ["OPERATORS"]

@@ -23,6 +23,7 @@ def loop(
     most: int | None = None, condition: bool | None = None, *carried: Any, body: Body
 ) -> tuple[Any, ...]:
     count, rows = len(carried), []
+    # ONNX has a loop with only a trip count ignore the condition that its body gives.
     is_counted = condition is None and most is not None
     for turn in itertools.count() if most is None else range(most):
         if condition is False:
@@ -48,9 +49,7 @@ def scan(
     count = len(inputs) - num_scan_inputs
     carried, rows = list(inputs[:count]), []
     columns = [
-        as_tensor(x).unbind(_at(scan_input_axes, at))[
-            :: -1 if _at(scan_input_directions, at) else 1
-        ]
+        _directed(as_tensor(x).unbind(_at(scan_input_axes, at)), _at(scan_input_directions, at))
         for at, x in enumerate(inputs[count:])
     ]
     for elements in zip(*columns, strict=True):
@@ -58,7 +57,7 @@ def scan(
         carried = results[:count]
         rows.append(results[count:])
     for at, port in enumerate(body.graph.outputs[count:]):
-        parts = [row[at] for row in rows][:: -1 if _at(scan_output_directions, at) else 1]
+        parts = _directed([row[at] for row in rows], _at(scan_output_directions, at))
         carried.append(as_tensor(_stacked(parts, port)).movedim(0, _at(scan_output_axes, at)))
     return tuple(carried)
 
@@ -72,6 +71,10 @@ def sequence_map(sequence: Any, *others: Any, body: Body) -> tuple[Any, ...]:
 
 def _at(settings: list[int] | None, position: int) -> int:
     return settings[position] if settings else 0
+
+
+def _directed(parts: Sequence[Value], is_backward: int) -> Sequence[Value]:
+    return parts[::-1] if is_backward else parts
 
 
 def _stacked(parts: Sequence[Value], port: Port) -> Value:

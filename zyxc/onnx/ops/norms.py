@@ -68,9 +68,8 @@ def group_norm(
     stash_type: DType = DType.F32,
 ) -> Tensor:
     wide = _stashed(x, stash_type)
-    return wide.group_norm(num_groups, scale.to(wide.dtype), bias.to(wide.dtype), epsilon).to(
-        x.dtype
-    )
+    result = wide.group_norm(num_groups, scale.to(wide.dtype), bias.to(wide.dtype), epsilon)
+    return result.to(x.dtype)
 
 
 @op("InstanceNormalization")
@@ -99,12 +98,12 @@ def batch_norm(
         old_mean, old_variance, gain, shift = statistics
         result = wide.batch_norm(old_mean, old_variance, gain, shift, eps=epsilon)
         return result.reshape(x.shape).to(x.dtype)
-    seen = seen_mean, seen_variance = _moments(wide, [0, *range(2, wide.ndim)])
+    seen_mean, seen_variance = _moments(wide, [0, *range(2, wide.ndim)])
     standard = (wide - seen_mean) * (seen_variance + epsilon).rsqrt()
     result = standard * along(scale, 1, wide.ndim) + along(bias, 1, wide.ndim)
     running = (
         (old * momentum + new.flatten() * (1 - momentum)).to(old.dtype)
-        for old, new in zip((mean, variance), seen, strict=True)
+        for old, new in ((mean, seen_mean), (variance, seen_variance))
     )
     return result.reshape(x.shape).to(x.dtype), *running
 

@@ -117,7 +117,8 @@ def _stretches(
     axes = normalized(axes, x.ndim)
     lengths = [x.shape[axis] for axis in axes]
     if sizes:
-        factors = [size / length for size, length in zip(sizes, lengths, strict=True)]
+        pairs = zip(sizes, lengths, strict=True)
+        factors = [size / length if size != length else 1 for size, length in pairs]  # 0 to 0 too
         if policy != "stretch":
             factors = [min(factors) if policy == "not_larger" else max(factors)] * len(axes)
             sizes = [math.floor(factors[0] * length + 0.5) for length in lengths]

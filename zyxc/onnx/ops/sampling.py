@@ -70,9 +70,8 @@ def grid_sample(
 ) -> Tensor:
     taps = []
     # The grid lists its coordinates from the last axis to the first.
-    for share, size in zip(
-        grid.to(grid.dtype.accumulator).unbind(-1)[::-1], x.shape[2:], strict=True
-    ):
+    shares = grid.to(grid.dtype.accumulator).unbind(-1)[::-1]
+    for share, size in zip(shares, x.shape[2:], strict=True):
         place = (share + 1) / 2 * (size - 1) if align_corners else ((share + 1) * size - 1) / 2
         inside = functools.partial(
             _brought_inside, size=size, padding=padding_mode, align_corners=align_corners
@@ -111,9 +110,8 @@ def deformable_convolve(
     if mask is not None:
         samples = samples * mask.reshape(len(images), 1, *kernel, *points)
     columns = samples.reshape(len(x), group, -1, math.prod(points))
-    result = (weight.reshape(group, len(weight) // group, -1) @ columns).reshape(
-        len(x), -1, *points
-    )
+    filters = weight.reshape(group, len(weight) // group, -1)
+    result = (filters @ columns).reshape(len(x), -1, *points)
     return result if bias is None else result + along(bias, 1, x.ndim)
 
 
@@ -135,13 +133,11 @@ def roi_align(
     is_centred = coordinate_transformation_mode == "half_pixel"
     corners = regions.to(x.dtype.accumulator) * spatial_scale - 0.5 * is_centred
     left, top, right, bottom = corners.unbind(1)
-    rows, columns = (
-        _bin_taps(start, end - start if is_centred else (end - start).clamp(min=1), *rest)
-        for start, end, *rest in (
-            (top, bottom, output_height, x.shape[2], sampling_ratio),
-            (left, right, output_width, x.shape[3], sampling_ratio),
-        )
-    )
+    height, width = bottom - top, right - left
+    if not is_centred:
+        height, width = height.clamp(min=1), width.clamp(min=1)
+    rows = _bin_taps(top, height, output_height, x.shape[2], sampling_ratio)
+    columns = _bin_taps(left, width, output_width, x.shape[3], sampling_ratio)
     taps = [
         [_Tap(*(each[:, :, :, None, None] for each in tap)) for tap in rows],
         [_Tap(*(each[:, None, None] for each in tap)) for tap in columns],

@@ -47,9 +47,8 @@ def fourier(
     (axis,) = normalized([-2 if axis is None else axis], x.ndim)
     if length is None:
         length = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
-    return _transformed(x.movedim(axis, -2), length, bool(inverse), bool(onesided)).movedim(
-        -2, axis
-    )
+    result = _transformed(x.movedim(axis, -2), length, bool(inverse), bool(onesided))
+    return result.movedim(-2, axis)
 
 
 @op("DFT", since=17)

@@ -27,7 +27,9 @@ def _nll_loss(
     loss = _loss(Tensor.nll_loss, scores, labels, weight, reduction, ignored)
     if _REDUCTIONS[reduction] == "none" and scores.ndim > 1:
         return loss, loss.new_zeros(())
-    return loss, _loss(Tensor.nll_loss, -widened(scores).ones_like(), labels, weight, 2, ignored)
+    # The second result is the labels' total weight, which is the summed loss of scores of -1.
+    ones = widened(scores).ones_like()
+    return loss, (-ones).nll_loss(labels, weight, ignore_index=ignored, reduction="sum")
 
 
 @lowers(aten.nll_loss_backward, aten.nll_loss2d_backward)
