@@ -191,6 +191,7 @@ SHARED = nn.Linear(1, 1)
     ("mistake", "error", "words"),
     [
         (lambda: optim.Adam(SHARED.parameters()), zyxc.DTypeError, "parameters go to update"),
+        (lambda: optim.Adam().step(), AttributeError, "call update"),
         (lambda: optim.SGD(-1), ValueError, "learning_rate must be"),
         (lambda: optim.SGD(nesterov=True), ValueError, "needs a positive momentum"),
         (lambda: optim.Adam(betas=(0.9, 1.0)), ValueError, "betas must be"),

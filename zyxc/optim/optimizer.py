@@ -94,7 +94,10 @@ class Optimizer(abc.ABC):
 
     def __getattr__(self, name: str) -> Any:
         if "_default" not in vars(self) or name not in ("lr", *self._default._options):
-            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+            message = f"{type(self).__name__} has no attribute {name!r}"
+            if name in ("step", "zero_grad"):
+                message += "; call update(model, tape.gradient(loss, model)) instead"
+            raise AttributeError(message)
         return self._default[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
