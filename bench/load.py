@@ -30,8 +30,7 @@ _step = None  # of this worker
 
 def _worker(contender, workload, scale, threads):
     """A fresh process in which `_step` trains."""
-    spawning = multiprocessing.get_context("spawn")
-    worker = ProcessPoolExecutor(1, spawning)
+    worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     worker.submit(_prepare, Entry(contender, workload, scale, threads, tune=0)).result()
     return worker
 
@@ -67,7 +66,7 @@ def _spin(seconds):
         pass
 
 
-def _idle_share(seconds):
+def _idle_share(seconds=1.0):
     _step()
     began = time.process_time()
     time.sleep(seconds)
@@ -101,7 +100,7 @@ def sharing(workload, seconds):
             for name, jobs in situations.items():
                 running = [worker.submit(job, seconds) for worker, job in jobs]
                 times[name].append(max(each.result() or 0 for each in running))
-        idle = first.submit(_idle_share, seconds).result()
+        idle = first.submit(_idle_share).result()
     alone = statistics.mean(times["alone"])
     for name, rounds in times.items():
         mean = statistics.mean(rounds)
