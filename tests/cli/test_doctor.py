@@ -7,11 +7,14 @@ import sys
 import pytest
 
 from zyxc.backends.c import toolchain
-from zyxc.cli import main
+from zyxc.backends.devices import ON_HOST
+from zyxc.cli import examiner, main
 
 
 @pytest.fixture
-def doctor(capsys, empty_cache):
+def doctor(capsys, empty_cache, monkeypatch):
+    monkeypatch.setattr(examiner, "BACKENDS", ON_HOST)  # GPUs take seconds each.
+
     def doctor(*arguments):
         with pytest.raises(SystemExit) as stop:
             main(["doctor", *arguments])
@@ -54,14 +57,43 @@ def test_the_text_shows_paths_as_they_are(doctor, tmp_path, monkeypatch):
 def test_with_no_compiler_it_says_how_to_get_one(tmp_path):
     script = "import sys; sys.modules['ziglang'] = None; import zyxc.cli; zyxc.cli.main()"
     environment = {"PATH": "", "ZYXC_CACHE": str(tmp_path), "XDG_CONFIG_HOME": str(tmp_path)}
-    environment["OCL_ICD_VENDORS"] = str(tmp_path)  # With no linker, PoCL ends the process.
+    environment["ZYXC_BACKEND"] = "c"
     command = [sys.executable, "-c", script, "doctor", "--json"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     found = backends(json.loads(result.stdout))
     assert result.returncode == 1
     assert (found["c"]["devices"], found["reference"]["problem"]) == ([], None)
     assert found["c"]["fix"] == 'run `pip install ".[cc]"` in zyxc\'s folder'
-    assert re.fullmatch("zyxc: error: .*no usable C compiler.*pip install.*\n", result.stderr)
+    # With no linker, PoCL aborts, and may say so first.
+    last_line = result.stderr.splitlines()[-1]
+    assert re.fullmatch("zyxc: error: .*no usable C compiler.*pip install.*", last_line)
+
+
+def test_a_gpu_is_checked(doctor, gpu, monkeypatch):
+    monkeypatch.setattr(examiner, "BACKENDS", [gpu])
+    code, checkup, _ = doctor("--json")
+    found = backends(checkup)[gpu]
+    assert (code, found["default"], found["problem"], len(found["devices"])) == (0, True, None, 1)
+
+
+@pytest.mark.parametrize(
+    ("driver", "finding"),
+    [
+        ("import os; os.abort()", "a driver crashed (Abort"),
+        ("import signal; signal.raise_signal(signal.SIGALRM)", "a driver gave no answer"),
+        ("raise OSError('bad ELF header')", "bad ELF header"),
+    ],
+)
+def test_a_broken_driver_is_a_finding(doctor, driver, finding, tmp_path, monkeypatch):
+    (tmp_path / "pyopencl.py").write_text(driver)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("ZYXC_BACKEND", "opencl")
+    monkeypatch.setattr(examiner, "BACKENDS", ["opencl", "reference"])
+    code, checkup, _ = doctor("--json")
+    assert code == 1
+    assert finding in checkup["problems"][0]
+    assert finding in checkup["unavailable"]["opencl"]
+    assert backends(checkup)["reference"]["problem"] is None
 
 
 @pytest.mark.parametrize(("default", "status"), [("c", 1), ("reference", 0)])
@@ -88,7 +120,7 @@ def test_a_compiler_that_gives_wrong_code_is_caught(doctor, monkeypatch):
 
 @pytest.mark.parametrize(
     ("variable", "value", "valid"),
-    [("ZYXC_THREADS", "many", "from 1 to"), ("ZYXC_BACKEND", "tpu", "c or reference")],
+    [("ZYXC_THREADS", "many", "from 1 to"), ("ZYXC_BACKEND", "tpu", "use c, .* or reference")],
 )
 def test_a_bad_setting_is_a_finding(doctor, monkeypatch, variable, value, valid):
     monkeypatch.setenv(variable, value)

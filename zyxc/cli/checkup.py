@@ -10,30 +10,20 @@ import platform
 import shlex
 import shutil
 import sqlite3
-import tempfile
 from pathlib import Path
 from typing import TypedDict
-
-import numpy as np
 
 from zyxc import settings
 from zyxc.autotune_db import Store, schema
 from zyxc.backends.c import cpu
 from zyxc.backends.c.toolchain import (
-    INSTALL_BUNDLED,
     MissingCompiler,
     Toolchain,
     find_toolchain,
     installed,
 )
-from zyxc.backends.devices import BACKENDS, ON_HOST, backend_for, canonical_device
-from zyxc.backends.gpu.platforms import spelled, survey
+from zyxc.cli.examiner import Backend, Examiner
 from zyxc.errors import BackendError, SettingError, ZyxcError
-from zyxc.graph import build
-from zyxc.graph.dtypes import DType
-from zyxc.graph.ops import Op
-from zyxc.graph.program import Program
-from zyxc.plan import Options, plan_for
 from zyxc.settings import Settings
 
 _FEATURES = {
@@ -54,13 +44,6 @@ _FEATURES = {
     "bf16": "__ARM_FEATURE_BF16",
     "sve": "__ARM_FEATURE_SVE",
 }
-_INSTALLERS = {
-    "apt-get": "sudo apt-get install gcc libc6-dev",
-    "dnf": "sudo dnf install gcc",
-    "pacman": "sudo pacman -S gcc",
-    "apk": "sudo apk add gcc musl-dev",
-    "xcode-select": "xcode-select --install",
-}
 _LITTLE_SPACE = 64 << 20
 
 
@@ -76,14 +59,6 @@ class Compiler(TypedDict):
     version: str | None
     used: bool
     problem: str | None
-
-
-class Backend(TypedDict):
-    name: str
-    default: bool
-    devices: list[str]
-    problem: str | None  # None if a small kernel ran and gave right values
-    fix: str | None
 
 
 class Setting(TypedDict):
@@ -144,11 +119,6 @@ def examine() -> Checkup:
     except SettingError as error:
         checkup["problems"].append(str(error))
         return checkup
-    try:
-        default = canonical_device(None)
-    except BackendError as error:
-        default = None
-        checkup["problems"].append(str(error))
     checkup["settings"] = _settings(given)
     toolchain = None
     with contextlib.suppress(MissingCompiler):
@@ -157,30 +127,28 @@ def examine() -> Checkup:
         checkup["cpu"]["features"] = features
     commands = [*filter(None, [given.cc]), *map(shlex.join, installed())]
     checkup["compilers"] = [_compiler(each, toolchain) for each in dict.fromkeys(commands)]
-    for name, obstacle in _devices().items():
+    with contextlib.closing(Examiner(given)) as examiner:
+        _examine_backends(examiner, checkup)
+    _examine_cache(given.cache, checkup)
+    return checkup
+
+
+def _examine_backends(examiner: Examiner, checkup: Checkup) -> None:
+    try:
+        default = examiner.default_device()
+    except BackendError as error:
+        default = None
+        checkup["problems"].append(str(error))
+    for name, obstacle in examiner.devices().items():
         if obstacle:
             checkup["unavailable"][name] = obstacle
             continue
-        backend = _backend(name, name == default, given)
+        backend = examiner.checked(name, name == default)
         checkup["backends"].append(backend)
         if backend["problem"]:
             fix = f"; {backend['fix']}" if backend["fix"] else ""
             kind = checkup["problems"] if backend["default"] else checkup["warnings"]
             kind.append(f"the {name} backend does not work: {backend['problem']}{fix}")
-    _examine_cache(given.cache, checkup)
-    return checkup
-
-
-def _devices() -> dict[str, str]:
-    """Each device, and each backend that has none with the reason for that."""
-    found = {}
-    for name in BACKENDS:
-        if name in ON_HOST:
-            found[name] = ""
-        else:
-            adapters, obstacle, _ = survey(name)
-            found |= {spelled(name, at): obstacle for at in range(len(adapters) or 1)}
-    return found
 
 
 def _version() -> str:
@@ -208,44 +176,6 @@ def _compiler(command: str, used: Toolchain | None) -> Compiler:
     return Compiler(
         command=command, version=toolchain.version, used=toolchain == used, problem=None
     )
-
-
-def _backend(name: str, is_default: bool, given: Settings) -> Backend:
-    found = Backend(name=name, default=is_default, devices=[], problem=None, fix=None)
-    # In an empty cache, the compiler has to do its work.
-    with tempfile.TemporaryDirectory(prefix="zyxc-") as folder:
-        scratch = dataclasses.replace(given, cache=Path(folder))
-        try:
-            backend = backend_for(name, scratch)
-            found["devices"].append(backend.description if backend else f"NumPy {np.__version__}")
-            _run_small_kernel(Options(name, 0.0, frozenset(), scratch))
-        except MissingCompiler as error:
-            found["problem"] = f"no usable C compiler ({error.cause})"
-            found["fix"] = _compiler_fix(given)
-        except (ZyxcError, OSError) as error:
-            found["problem"] = " ".join(str(error).split())
-            found["fix"] = _compiler_fix(given) if name == "c" else None
-    return found
-
-
-def _compiler_fix(given: Settings) -> str:
-    if given.cc:
-        return f"correct or remove {settings.origins()['cc']}"
-    commands = [f"`{command}`" for tool, command in _INSTALLERS.items() if shutil.which(tool)]
-    return "run " + " or ".join([*commands[:1], INSTALL_BUNDLED])
-
-
-def _run_small_kernel(options: Options) -> None:
-    """A product and a vector function, large enough for several threads."""
-    values = np.random.default_rng(0).standard_normal((2, 128, 128), np.float32) / 8
-    left, right = (build.placeholder(slot, (128, 128), DType.F32) for slot in range(2))
-    product = build.contract(left, "mk", right, "kn", "mn")
-    runner = plan_for(Program.capture([left, right], [product.apply(Op.TANH)]), options).runner()
-    for slot, array in enumerate(values):
-        runner.bind(slot, array)
-    error = np.abs(np.tanh(values[0].astype(np.float64) @ values[1]) - runner.run()[0]).max()
-    if not error < 1e-5:
-        raise BackendError(f"a small kernel gave values that are wrong by {error:.2g}")
 
 
 def _examine_cache(folder: Path, checkup: Checkup) -> None:
