@@ -49,6 +49,8 @@ def _parse():
     add("--json", type=Path, metavar="FILE", help="also write the race's figures here")
     parser.set_defaults(scale="standard")
     options = parser.parse_intermixed_args()
+    if options.gpu in ("profile", *WORKLOADS):  # as in `--gpu mlp`
+        options.gpu, options.workloads = "", [options.gpu, *options.workloads]
     options.profile = options.workloads[:1] == ["profile"]
     if options.profile:
         del options.workloads[0]

@@ -173,6 +173,9 @@ def _environment(entry):
         "TORCHINDUCTOR_CACHE_DIR": str(cache),
         "TRITON_CACHE_DIR": str(cache),
         "POCL_CACHE_DIR": str(cache),
+        "CUDA_CACHE_PATH": str(cache),  # NVIDIA's OpenCL keeps its binaries there too
+        "MESA_SHADER_CACHE_DIR": str(cache),
+        "__GL_SHADER_DISK_CACHE_PATH": str(cache),  # for NVIDIA's Vulkan
         "TMPDIR": str(cache),  # inductor keeps precompiled headers there
         "JAX_PLATFORMS": "cpu",
         "CACHEDB": str(cache / "tinygrad.db"),

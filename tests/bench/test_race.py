@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from bench import __main__ as command
 from bench import report
 from bench.contenders import Entry
 from bench.race import Outcome, Timing, disagreements, race
@@ -49,6 +50,14 @@ def test_each_precision_has_its_own_tolerance():
     right = np.array([1.0, 2, 3])
     results = {"zyxc": right} | dict.fromkeys(["zyxc:bf16", "zyxc:int8"], right * 1.05)
     assert list(disagreements(results)) == ["zyxc:bf16"]
+
+
+def test_a_workload_after_the_gpu_option_is_no_device(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["bench", "--gpu", "mlp", "gpt"])
+    monkeypatch.setattr(command, "real_gpus", lambda: ["cuda"])
+    monkeypatch.setattr(command, "canonical_device", str)
+    options = command._parse()
+    assert (options.device, options.workloads) == ("cuda", ["mlp", "gpt"])
 
 
 def test_speed_is_against_the_fastest_peer():
