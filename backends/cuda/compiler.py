@@ -15,6 +15,7 @@ from cuda.bindings import nvrtc
 from zyxc import settings
 from zyxc.backends.cache import Cache
 from zyxc.backends.executable import Code
+from zyxc.backends.gpu.driver import adopted_binary
 from zyxc.backends.protocol import CompileError
 from zyxc.errors import BackendError
 
@@ -71,8 +72,7 @@ class Compiler:
 
     def _stored(self, code: Code, cache: Cache) -> Image | None:
         if code.library is not None:
-            if (binary := cache.read(code.library)) is None:
-                raise BackendError(f"the binary of {code.symbol} has left the cache; freeze again")
+            binary = adopted_binary(code, cache)
             return Image(code.symbol, binary.removeprefix("\N{BYTE ORDER MARK}".encode()) + b"\0")
         symbol, _, contents = (cache.read(self._key(code)) or b"").partition(b"\0")
         return Image(symbol.decode(), contents) if contents else None

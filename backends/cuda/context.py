@@ -11,8 +11,8 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from zyxc.backends.gpu.driver import OutOfMemory
-from zyxc.backends.protocol import CompileError, DeviceLost
+from zyxc.backends.gpu.driver import OutOfMemory, lost
+from zyxc.backends.protocol import CompileError
 from zyxc.errors import BackendError
 
 
@@ -45,12 +45,7 @@ def reported() -> Iterator[None]:
 
 
 def _failure(text: str, is_memory: bool) -> BackendError:
-    if is_memory:
-        return OutOfMemory(f"CUDA could not allocate: {text}")
-    return DeviceLost(
-        f"the CUDA device failed or was lost: {text}; start the program again, or set "
-        "ZYXC_BACKEND=c"
-    )
+    return OutOfMemory(f"CUDA could not allocate: {text}") if is_memory else lost("CUDA", text)
 
 
 class Context:

@@ -119,6 +119,10 @@ class CudaDriver:
         with self._context.current():
             pycuda().memcpy_dtod_async(target.value, source.value, nbytes, self._stream)
 
+    def finish(self) -> None:
+        with self._context.current():
+            self._stream.synchronize()
+
     def compile(self, codes: Sequence[Code], cache: Cache) -> None:
         for code in codes:
             if gemm := Gemm.of(code):

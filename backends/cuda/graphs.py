@@ -11,7 +11,7 @@ from cuda.bindings import driver as cu
 
 from zyxc.backends.cuda.context import Context, Owned, call
 from zyxc.backends.executable import Code
-from zyxc.backends.gpu.driver import Launch
+from zyxc.backends.gpu.driver import Launch, in_three_dimensions
 from zyxc.backends.protocol import CompileError
 
 # A shorter graph may end before the host has launched the next, so it is repeated to be timed.
@@ -63,7 +63,7 @@ class KernelNode:
         self, context: Context, function: Any, graph: Any, after: list[Any], given: Call
     ) -> None:
         code, addresses = given
-        groups, threads = ((*sizes, 1, 1, 1)[:3] for sizes in (code.groups, code.group_shape))
+        groups, threads = map(in_three_dimensions, (code.groups, code.group_shape))
         launch = function.prepare("P" * len(addresses)).prepared_async_call
         with context.blaming(
             f"{code.symbol} cannot be launched with {len(addresses)} pointers, on {groups} groups "

@@ -6,16 +6,39 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from zyxc.backends.cache import Cache
 from zyxc.backends.executable import Code
 from zyxc.backends.gpu.printer import GpuPrinter
+from zyxc.backends.protocol import DeviceLost
 from zyxc.errors import BackendError
 from zyxc.graph.dtypes import Array
 from zyxc.kernel.gpu.target import GpuTarget
 
 # The driver's own object for an allocation, which frees it when it is dropped.
 Handle: TypeAlias = Any
+SPIRV_MAGIC = b"\x03\x02\x23\x07"
+# The runs that may wait in a queue, so that a loop which reads nothing stays in flat memory.
+MOST_PENDING = 64
 
 
-class OutOfMemory(BackendError):
-    """Raised by `Driver.allocate`, after which the pool frees what it can and asks again."""
+class OutOfMemory(BackendError, MemoryError):
+    """When `Driver.allocate` raises it, the pool frees what it can and asks again."""
+
+
+def lost(kind: str, reason: object) -> DeviceLost:
+    return DeviceLost(
+        f"the {kind} device failed or was lost: {reason}; start the program again, or set "
+        "ZYXC_BACKEND=c"
+    )
+
+
+def adopted_binary(code: Code, cache: Cache) -> bytes:
+    """The one that `code.library` names."""
+    assert code.library
+    if (binary := cache.read(code.library)) is None:
+        raise BackendError(f"the binary of {code.symbol} has left the cache; freeze again")
+    return binary
+
+
+def in_three_dimensions(sizes: Sequence[int]) -> tuple[int, ...]:
+    return (*sizes, 1, 1, 1)[:3]
 
 
 class Adapter(NamedTuple):
@@ -74,6 +97,9 @@ class Driver(Protocol):
         """Waits for all earlier work."""
 
     def copy(self, source: Handle, target: Handle, nbytes: int) -> None: ...
+
+    def finish(self) -> None:
+        """Wait for all earlier work, after which the memory of dropped handles is free."""
 
     def compile(self, codes: Sequence[Code], cache: Cache) -> None:
         """Make `codes` ready to launch, or raise CompileError. `cache` has `Code.library`."""

@@ -71,16 +71,22 @@ class Device:
             try:
                 handle = driver.allocate(size)
             except OutOfMemory:
-                gc.collect()
-                self._free_idle()
+                self.shrink()
                 handle = self._last_try(driver, size)
             return Block(handle, size, self._returned)
+
+    def shrink(self) -> None:
+        """Give all the memory that nothing uses back to the driver."""
+        with self.driver() as driver:
+            gc.collect()
+            self._free_idle()
+            driver.finish()
 
     def _last_try(self, driver: Driver, size: int) -> Handle:
         try:
             return driver.allocate(size)
         except OutOfMemory as error:
-            raise BackendError(
+            raise OutOfMemory(
                 f"{self.name} is out of memory for {size / 2**20:,.1f} MiB more ({error}); use a "
                 "smaller batch or model, drop tensors that are no longer needed, or use device='c'"
             ) from None

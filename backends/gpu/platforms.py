@@ -15,7 +15,14 @@ from zyxc.errors import BackendError
 # In the order of preference, for a GPU that several of them reach. Each is an extra too.
 PLATFORMS = ("cuda", "opencl", "wgpu")
 # Without one of these, Linux has no GPU, and no driver needs to be loaded to learn that.
-_DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/dri/renderD*", "/dev/kfd", "/dev/dxg", "/dev/mali*")
+_DEVICE_FILES = (
+    "/dev/nvidia[0-9]*",
+    "/proc/driver/nvidia/gpus/*",  # With no desktop, NVIDIA's are made only by the first use.
+    "/dev/dri/renderD*",
+    "/dev/kfd",
+    "/dev/dxg",
+    "/dev/mali*",
+)
 
 _opening = threading.RLock()
 _opened: dict[str, Device] = {}
@@ -39,6 +46,8 @@ def survey(name: str) -> Survey:
         obstacle = f'{error}; run `pip install ".[{name}]"` in zyxc\'s folder'
     except BackendError as error:
         obstacle = str(error)
+    except Exception as error:  # A broken driver must not keep a program from the other devices.
+        obstacle = f"looking for its devices raised {error!r}; repair or remove its driver"
     return Survey([], obstacle, os.getpid())
 
 
@@ -58,6 +67,11 @@ def real_gpus() -> list[str]:
             return [spelled(name, at) for at in real]
         found = found or [spelled(name, at) for at in real]
     return found
+
+
+def shrink_pools() -> None:
+    for device in _opened.values():
+        device.shrink()
 
 
 def opened(device: str) -> Device:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,10 +15,19 @@ import pyopencl as cl
 
 from zyxc.backends.cache import Cache
 from zyxc.backends.executable import Code
-from zyxc.backends.gpu.driver import Adapter, Launch, OutOfMemory
+from zyxc.backends.gpu.driver import (
+    MOST_PENDING,
+    SPIRV_MAGIC,
+    Adapter,
+    Launch,
+    OutOfMemory,
+    adopted_binary,
+    in_three_dimensions,
+    lost,
+)
 from zyxc.backends.joining import joined
 from zyxc.backends.opencl.dialect import OpenCLPrinter
-from zyxc.backends.protocol import CompileError, DeviceLost
+from zyxc.backends.protocol import CompileError
 from zyxc.errors import BackendError
 from zyxc.graph.dtypes import Array
 from zyxc.kernel.gpu.target import GpuTarget
@@ -24,12 +35,19 @@ from zyxc.kernel.gpu.target import GpuTarget
 # A CPU's driver allows far more, but a schedule that is tested on one should fit a GPU.
 _MOST_GROUP_THREADS, _MOST_GROUP_BYTES = 1024, 64 << 10
 _FEW_KERNELS, _KERNELS_IN_A_PROGRAM = 8, 64
-_SPIRV_MAGIC = b"\x03\x02\x23\x07"
 _OUT_OF_MEMORY = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_HOST_MEMORY,
     cl.status_code.INVALID_BUFFER_SIZE,
 )
+# Drivers say these of an allocation too, and also after a kernel's fault.
+_PERHAPS_OUT_OF_MEMORY = (
+    cl.status_code.OUT_OF_RESOURCES,
+    cl.status_code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST,
+)
+# On Apple's own chips, events are stamped by a 24 MHz counter and not in nanoseconds.
+_IS_APPLE_SILICON = (os.uname().sysname, os.uname().machine) == ("Darwin", "arm64")
+_APPLE_TICK_SECONDS = 1 / 24e6
 
 
 @functools.cache
@@ -68,16 +86,13 @@ def open_driver(index: int) -> OpenCLDriver:
 
 
 @contextmanager
-def _reported() -> Iterator[None]:
+def _reported(out_of_memory: Sequence[int] = _OUT_OF_MEMORY) -> Iterator[None]:
     try:
         yield
     except cl.Error as error:
-        if error.code in _OUT_OF_MEMORY:
+        if error.code in out_of_memory:
             raise OutOfMemory(f"OpenCL could not allocate: {error}") from None
-        raise DeviceLost(
-            f"the OpenCL device failed or was lost: {error}; start the program again, or set "
-            "ZYXC_BACKEND=c"
-        ) from None
+        raise lost("OpenCL", error) from None
 
 
 @contextmanager
@@ -94,6 +109,9 @@ class OpenCLDriver:
         self._context = cl.Context([device])
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         self.queue = cl.CommandQueue(self._context, properties=profiling)
+        self.pending = collections.deque[cl.Event]()  # the ends of the latest runs
+        counts_ticks = _IS_APPLE_SILICON and device.platform.name == "Apple"
+        self.tick_seconds = _APPLE_TICK_SECONDS if counts_ticks else 1e-9
         self._entries: dict[str, tuple[cl.Program, str]] = {}  # by the digest of the code
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else []
@@ -103,6 +121,7 @@ class OpenCLDriver:
             group_threads=min(
                 device.max_work_group_size, device.max_work_item_sizes[0], _MOST_GROUP_THREADS
             ),
+            # A driver may keep some of a group's memory for itself.
             group_bytes=min(device.local_mem_size, _MOST_GROUP_BYTES) * 3 // 4,
             offset_bytes=device.mem_base_addr_align // 8,
             has_f64="cl_khr_fp64" in device.extensions,
@@ -112,7 +131,8 @@ class OpenCLDriver:
         return OpenCLPrinter()
 
     def allocate(self, nbytes: int) -> cl.Buffer:
-        with _reported():
+        # If the device is lost instead, the pool learns that from `finish`.
+        with _reported(_OUT_OF_MEMORY + _PERHAPS_OUT_OF_MEMORY):
             buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
             # Drivers allocate at the first use, when the pool could no longer make room.
             cl.enqueue_fill_buffer(self.queue, buffer, np.zeros(1, np.uint32), 0, 4).wait()
@@ -130,6 +150,10 @@ class OpenCLDriver:
         with _reported():
             cl.enqueue_copy(self.queue, target, source, byte_count=nbytes)
 
+    def finish(self) -> None:
+        with _reported():
+            self.queue.finish()
+
     def compile(self, codes: Sequence[Code], cache: Cache) -> None:
         """Drivers keep their own binaries, or else pyopencl does."""
         missing = {code.digest: code for code in codes if code.digest not in self._entries}.values()
@@ -144,11 +168,9 @@ class OpenCLDriver:
                 self._build(self._users_program(code, cache), {code.symbol: code})
 
     def _users_program(self, code: Code, cache: Cache) -> cl.Program:
-        binary = None if code.library is None else cache.read(code.library)
-        if code.library and binary is None:
-            raise BackendError(f"the binary of {code.symbol} has left the cache; freeze again")
+        binary = adopted_binary(code, cache) if code.library else None
         with _blaming_the_code():
-            if binary is None or binary.startswith(_SPIRV_MAGIC):
+            if binary is None or binary.startswith(SPIRV_MAGIC):
                 return cl.Program(self._context, binary or code.source)
             return cl.Program(self._context, [self._device], [binary])
 
@@ -182,7 +204,7 @@ class _Batch:
     """Each launch has a kernel object of its own, which remembers its arguments."""
 
     def __init__(self, driver: OpenCLDriver, launches: Sequence[Launch]) -> None:
-        self._queue = driver.queue
+        self._driver, self._queue = driver, driver.queue
         self._kernels = [driver.kernel(code) for code, _ in launches]
         self._sizes = [_sizes(code) for code, _ in launches]
         self._arguments: dict[int, list[Any]] = {}  # A kernel object does not keep them alive.
@@ -209,18 +231,22 @@ class _Batch:
         return [cl.enqueue_nd_range_kernel(self._queue, each, *sizes) for each, sizes in launches]
 
     def submit(self) -> None:
+        pending = self._driver.pending
         with _reported():
-            self._enqueue()
+            if len(pending) >= MOST_PENDING:
+                pending.popleft().wait()
+            pending.append(self._enqueue()[-1])
             self._queue.flush()
 
     def seconds(self, repeats: int) -> float:
         with _reported():
             events = [event for _ in range(repeats) for event in self._enqueue()]
             events[-1].wait()
-            return 1e-9 * (events[-1].profile.end - events[0].profile.start) / repeats
+            ticks = events[-1].profile.end - events[0].profile.start
+        return ticks * self._driver.tick_seconds / repeats
 
 
 def _sizes(code: Code) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Of the whole grid and of a group, in threads."""
-    groups, shape = ((*sizes, 1, 1)[:3] for sizes in (code.groups, code.group_shape))
+    groups, shape = map(in_three_dimensions, (code.groups, code.group_shape))
     return tuple(count * size for count, size in zip(groups, shape, strict=True)), shape

@@ -17,6 +17,8 @@ from zyxc.kernel.gpu.target import GpuTarget
 
 FEATURES = {"shader-int64", "shader-f64", "subgroup", "subgroups", "timestamp-query"}
 _MOST_GROUP_THREADS, _MOST_GROUP_BYTES = 1024, 48 << 10
+# Vulkan's drivers may claim a million for a kernel, but one bind group holds far fewer.
+_MOST_BINDINGS = GpuTarget.arguments
 # WebGPU does not tell how many units a GPU has, so these are typical.
 _UNITS = {"DiscreteGPU": 40, "IntegratedGPU": 12}
 _CPU_UNITS = 4
@@ -75,7 +77,7 @@ def abilities_of(device: wgpu.GPUDevice) -> Abilities:
     limits = device.limits
     return Abilities(
         has_i64="shader-int64" in device.features,
-        bindings=limits["max-storage-buffers-per-shader-stage"],
+        bindings=min(limits["max-storage-buffers-per-shader-stage"], _MOST_BINDINGS),
         binding_bytes=limits["max-storage-buffer-binding-size"],
         groups_across=limits["max-compute-workgroups-per-dimension"],
         loop_steps=_loop_steps(device),

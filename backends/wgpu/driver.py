@@ -9,7 +9,7 @@ import wgpu
 
 from zyxc.backends.cache import Cache
 from zyxc.backends.executable import Code
-from zyxc.backends.gpu.driver import Adapter, Launch, OutOfMemory
+from zyxc.backends.gpu.driver import SPIRV_MAGIC, Adapter, Launch, OutOfMemory, adopted_binary
 from zyxc.backends.protocol import CompileError
 from zyxc.backends.wgpu import discovery
 from zyxc.backends.wgpu.abilities import Abilities
@@ -20,7 +20,6 @@ from zyxc.backends.wgpu.storage import WORD_BYTES, merged, written_bindings
 from zyxc.errors import BackendError
 from zyxc.graph.dtypes import Array
 
-_SPIRV_MAGIC = b"\x03\x02\x23\x07"
 _USAGE = "STORAGE | UNIFORM | COPY_SRC | COPY_DST"
 
 
@@ -63,13 +62,8 @@ class WgpuDriver:
         return WgslPrinter(self._abilities)
 
     def allocate(self, nbytes: int) -> wgpu.GPUBuffer:
-        try:
-            with reported(OutOfMemory, "allocate"):
-                return self._device.create_buffer(size=nbytes, usage=_USAGE)
-        except OutOfMemory:
-            with reported():
-                self.queue.wait()  # Until then, what the pool frees next could still be in use.
-            raise
+        with reported(OutOfMemory, "allocate"):
+            return self._device.create_buffer(size=nbytes, usage=_USAGE)
 
     def upload(self, handle: wgpu.GPUBuffer, array: Array) -> None:
         whole = array.size - array.size % WORD_BYTES
@@ -89,6 +83,10 @@ class WgpuDriver:
             encoder = self._device.create_command_encoder()
             encoder.copy_buffer_to_buffer(source, 0, target, 0, _in_words(nbytes))
             self.queue.submit(encoder)
+
+    def finish(self) -> None:
+        with reported():
+            self.queue.wait()
 
     def compile(self, codes: Sequence[Code], cache: Cache) -> None:
         """Drivers keep their own binaries."""
@@ -132,10 +130,8 @@ class WgpuDriver:
 
 
 def _binary(code: Code, cache: Cache) -> bytes:
-    assert code.library
-    if (binary := cache.read(code.library)) is None:
-        raise BackendError(f"the binary of {code.symbol} has left the cache; freeze again")
-    if not binary.startswith(_SPIRV_MAGIC) or len(binary) % WORD_BYTES:
+    binary = adopted_binary(code, cache)
+    if not binary.startswith(SPIRV_MAGIC) or len(binary) % WORD_BYTES:
         raise CompileError(
             f"the binary of {code.symbol} is no SPIR-V module, which is what WebGPU loads; give "
             "WGSL as a Source"

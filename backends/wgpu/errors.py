@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import wgpu
 
-from zyxc.backends.gpu.driver import OutOfMemory
+from zyxc.backends.gpu.driver import OutOfMemory, lost
 from zyxc.errors import BackendError
 
 _calls = threading.local()
@@ -32,10 +32,7 @@ def reported(invalid: type[BackendError] = BackendError, doing: str = "go on") -
     except (wgpu.GPUError, RuntimeError) as error:
         reason = str(error).rpartition("Caused by:")[2].strip()
         if "device is lost" in reason or not isinstance(error, wgpu.GPUError):
-            raise BackendError(
-                f"the WebGPU device failed or was lost: {' '.join(reason.split())}; start the "
-                "program again, or set ZYXC_BACKEND=c"
-            ) from None
+            raise lost("WebGPU", " ".join(reason.split())) from None
         kind = OutOfMemory if isinstance(error, wgpu.GPUOutOfMemoryError) else invalid
         raise kind(f"WebGPU could not {doing}: {reason}") from None
     finally:

@@ -8,7 +8,8 @@ import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native import lib
 
-_MOST_PENDING = 64  # submissions, so that a loop which reads nothing runs in flat memory
+from zyxc.backends.gpu.driver import MOST_PENDING
+
 _STAMPS, _STAMP_BYTES = 2, 16
 
 
@@ -31,7 +32,7 @@ class Queue:
 
     def submit(self, encoder: wgpu.GPUCommandEncoder) -> None:
         commands = encoder.finish()
-        if self._pending >= _MOST_PENDING:
+        if self._pending >= MOST_PENDING:
             self.wait()
         self._device.queue.submit([commands])
         self._pending += 1

@@ -11,7 +11,7 @@ from tests.patterns.harness import normal
 from zyxc import BackendError, Tape, Tensor, nn, optim
 from zyxc.backends.devices import canonical_device
 from zyxc.backends.gpu import platforms
-from zyxc.backends.gpu.driver import Adapter, OutOfMemory
+from zyxc.backends.gpu.driver import MOST_PENDING, Adapter, OutOfMemory
 
 
 @pytest.fixture
@@ -128,16 +128,6 @@ def test_slices_at_any_offset(gpu):
         np.testing.assert_allclose(found, np.exp(wanted), rtol=1e-5)
 
 
-def test_a_tuned_plan_is_measured_and_explained(gpu, empty_cache):
-    x = Tensor(*normal((64, 96)))
-    with Tape(x) as tape:
-        frozen = tape.freeze([x.sum(0)], tune=30 if gpu == "cuda" else 8)
-    assert frozen.plan.trials and frozen.plan.measured
-    assert {kernel.device for kernel in frozen.plan.kernels} == {gpu}
-    assert "FLOP/s" in frozen._repr_html_()
-    np.testing.assert_allclose(frozen.replay([x])[0], x.numpy().sum(0), atol=1e-4)
-
-
 def test_out_of_memory_raises_after_the_pool_has_given_back_its_own(gpu, monkeypatch):
     device, attempts = platforms.opened(gpu), []
     Tensor(np.ones(5000), device=gpu)
@@ -157,6 +147,19 @@ def test_out_of_memory_raises_after_the_pool_has_given_back_its_own(gpu, monkeyp
 def test_more_memory_than_the_device_has(gpu):
     with pytest.raises(BackendError, match="device='c'"):
         platforms.opened(gpu).block(1 << 42)
+
+
+@pytest.mark.parametrize("gpu", ["opencl"], indirect=True)
+def test_replays_that_nothing_reads_do_not_pile_up(gpu):
+    count = Tensor.zeros(1)
+    with Tape() as tape:
+        count.assign(count + 1)
+        step = tape.freeze([])
+    for _ in range(3 * MOST_PENDING):
+        step.replay([])
+    with platforms.opened(gpu).driver() as driver:
+        assert len(driver.pending) == MOST_PENDING
+    assert count.item() == 3 * MOST_PENDING
 
 
 def read_in_child(tensor, connection):

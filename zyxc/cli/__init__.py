@@ -55,10 +55,10 @@ def _status_of(arguments: list[str]) -> int:
         return 2
     except typer.Abort:
         _report("error", "aborted")
-    except MemoryError as error:
-        _report("error", f"out of memory. {error}")
     except (ZyxcError, OSError) as error:
         _report("error", error)
+    except MemoryError as error:
+        _report("error", f"out of memory. {error}")
     return 1
 
 

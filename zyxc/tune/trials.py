@@ -47,6 +47,7 @@ class Trials:
         self._ledger = ledger
         self._abandoned: set[str] = set()
         self._has_worker = True
+        self._has_raced = False
 
     def can_try(self, kernel: Tunable) -> bool:
         is_affordable = kernel.is_strict or not _dwarfs_its_arguments(kernel.piece)
@@ -55,7 +56,7 @@ class Trials:
 
     def close(self) -> None:
         """Let go of the worker's buffers. The worker itself stays for the next freeze."""
-        if self.count:
+        if self.count or self._has_raced:
             with WORKER.lock, contextlib.suppress(Died, Unavailable):
                 if WORKER.calls:
                     WORKER.call(workshop.forget)
@@ -91,10 +92,12 @@ class Trials:
             try:
                 return WORKER.call(workshop.race, self._setting(PLAN_HANG_SECONDS), runners)
             except (Died, MemoryError):
+                WORKER.stop()  # The error's traceback would keep their memory.
                 return None
 
         if not (executables and self._has_worker):
             return [math.inf] * len(executables)
+        self._has_raced = True
         with WORKER.lock:
             try:
                 WORKER.start()

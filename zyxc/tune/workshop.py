@@ -13,7 +13,8 @@ from zyxc.autotune_db.records import Verdict
 from zyxc.backends.cache import share_writable_root
 from zyxc.backends.devices import backend_for
 from zyxc.backends.executable import Executable, Form
-from zyxc.backends.protocol import Backend, CompileError, DeviceRunner
+from zyxc.backends.gpu.platforms import shrink_pools
+from zyxc.backends.protocol import Backend, CompileError, DeviceLost, DeviceRunner
 from zyxc.errors import BackendError
 from zyxc.graph.dtypes import Array
 from zyxc.graph.memory import allocate, copied
@@ -21,6 +22,7 @@ from zyxc.kernel.lowering import Piece
 from zyxc.settings import Settings
 from zyxc.tune import samples, timing
 from zyxc.tune.bench import Bench, Rejected, time_limit
+from zyxc.tune.worker import Unavailable
 
 _BENCH_BYTES = 1 << 30
 _SLOWER_THAN_INTERPRETER = 200  # A plain loop nest can be this far behind BLAS.
@@ -53,7 +55,10 @@ class Outcome(NamedTuple):
 
 @functools.lru_cache(maxsize=8)
 def _started(device: str, settings: Settings) -> Backend:
-    backend = backend_for(device, settings)
+    try:
+        backend = backend_for(device, settings)
+    except BackendError as error:  # A GPU may be full, or allow only one process.
+        raise Unavailable(str(error).partition(";")[0]) from None
     assert backend
     backend.load(Executable((), (), (), 0))
     return backend
@@ -65,6 +70,7 @@ def prepare(piece: Piece, is_strict: bool) -> None:
 
 def forget() -> None:
     _benches.clear()
+    shrink_pools()
 
 
 def _bench(piece: Piece, is_strict: bool) -> Bench:
@@ -95,6 +101,8 @@ def trial(
     try:
         with time_limit(limit):
             runner = backend.load(candidate)
+    except (DeviceLost, MemoryError):
+        raise  # Neither says that the code cannot be compiled.
     except BackendError as error:
         return Outcome(Verdict.UNCOMPILED, str(error))
     try:

@@ -7,8 +7,9 @@ import pytest
 
 import zyxc
 from tests.patterns.harness import freeze, normal, patterns_in
-from zyxc import BackendError, Tensor, settings
+from zyxc import Tensor, settings
 from zyxc.backends.devices import backend_for
+from zyxc.backends.protocol import DeviceLost
 
 ARRAYS = normal((32,))
 
@@ -88,6 +89,6 @@ def test_a_lost_device_raises(restrict, capfd):
         lambda: freeze(lambda _, x: [x * 3], ARRAYS).replay(ARRAYS),
         tensor.numpy,
     ):
-        with pytest.raises(BackendError, match=r"was lost.*ZYXC_BACKEND=c"):
+        with pytest.raises(DeviceLost, match=r"was lost.*ZYXC_BACKEND=c"):
             action()
     assert capfd.readouterr().err == ""
