@@ -35,11 +35,13 @@ def test_a_steady_routine_gets_its_constant_operand(compiled):
 
 
 def test_a_scatter_reads_broadcast_indices_where_they_lie(compiled):
-    def function(base, indices, updates):
-        return [base.scatter(2, indices.expand(2, 2, 1), updates)]
+    def function(*tensors):
+        base, indices, updates = map(node_of, tensors)
+        return [view_of(build.scatter(base, build.expand(indices, (2, 2, 1)), updates, 2, None))]
 
     base, updates = np.zeros((2, 2, 2), np.float32), np.float32([[[1], [2]], [[3], [4]]])
-    found = replayed(function, base, np.array([[[0], [1]]]), updates)
+    indices = np.array([[[0], [1]], [[1], [0]]])[:1]  # What lies behind them would be wrong.
+    found = replayed(function, base, indices, updates)
     assert found == [[[[1, 0], [0, 2]], [[3, 0], [0, 4]]]]
 
 
