@@ -11,9 +11,12 @@ from zyxc.backends.executable import Code
 from zyxc.errors import BackendError
 
 _MARK = "#pragma zyxc cublas "
-# From cublas_api.h and library_types.h. This compute type does not round operands to TF32.
-_DATA_TYPES, _COMPUTE_32F, _GEMM_DEFAULT = {"F32": 0, "F16": 2, "BF16": 14}, 68, -1
-_MATRIX, _SCALAR = [c_void_p, c_int, c_int], [POINTER(c_float)]  # the address, type and pitch
+# From cublas_api.h and library_types.h.
+_DATA_TYPES = {"F32": 0, "F16": 2, "BF16": 14}
+_COMPUTE_32F = 68  # does not round operands to TF32
+_GEMM_DEFAULT = -1
+_MATRIX = [c_void_p, c_int, c_int]  # the address, type and pitch
+_SCALAR = [POINTER(c_float)]
 _SIGNATURES: dict[str, list[Any]] = {
     "cublasCreate_v2": [POINTER(c_void_p)],
     "cublasSetStream_v2": [c_void_p, c_void_p],

@@ -40,6 +40,8 @@ class GpuBackend:
             driver.compile(list(dict.fromkeys(codes)), self._cache)
 
     def load(self, executable: Executable) -> GpuRunner:
-        has_checks = any(isinstance(step.action, Failure) for step in executable.steps)
-        self.compile([*executable.codes, *[checking_code(self._device)] * has_checks])
+        codes = executable.codes
+        if any(isinstance(step.action, Failure) for step in executable.steps):
+            codes.append(checking_code(self._device))
+        self.compile(codes)
         return GpuRunner(executable, self._device)

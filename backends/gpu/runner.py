@@ -53,9 +53,10 @@ class GpuRunner:
         self._place_arena()
 
         self._more_buffers = itertools.count(len(self._places))
+        # Checks write the word that kernels read, but while they are timed they write another.
         self._halt, self._ignored = Word(device), Word(device)
         self._halt_read, self._halt_written = self._added(self._halt), self._added(self._halt)
-        self._never_halt = self._added(Word(device))
+        self._never_halt = self._added(Word(device))  # A check cannot read the word it writes.
         self._setups = [self._segments(setup.steps) for setup in executable.setups]
         self._main = self._segments(executable.steps)
         self._stale = set(range(len(self._setups)))

@@ -18,6 +18,12 @@ from zyxc.plan.placement import copies
 from zyxc.tune.tunable import Generated
 
 
+@pytest.fixture(autouse=True)
+def no_other_gpu(monkeypatch):
+    """A machine's real GPUs would compete with the one under test."""
+    monkeypatch.setattr("zyxc.backends.gpu.platforms.real_gpus", list)
+
+
 @pytest.fixture
 def costs(gpu, empty_cache, monkeypatch):
     """Sets the seconds of a kernel, from its device and its ops, and those of any copy."""
@@ -141,8 +147,7 @@ def test_with_measured_costs(gpu):
     np.testing.assert_allclose(frozen.replay([x])[0], x.numpy().sum(0), atol=1e-5)
 
 
-def test_without_a_real_gpu_it_says_so(monkeypatch):
-    monkeypatch.setattr("zyxc.backends.gpu.platforms.real_gpus", list)
+def test_without_a_real_gpu_it_says_so():
     frozen, x, w = layers()
     assert frozen.plan.notes[0] == "Placement: all on c, since there is no real GPU."
     assert_right(frozen, x, w)
@@ -156,7 +161,6 @@ def test_without_a_c_compiler_it_takes_the_gpu(gpu, monkeypatch):
 
 
 def test_a_saved_tape_brings_its_records(empty_cache, monkeypatch, tmp_path):
-    monkeypatch.setattr("zyxc.backends.gpu.platforms.real_gpus", list)
     x = Tensor.ones(8)
     with Tape(x) as tape:
         tape.freeze([x * 2], device="auto", tune=30).save(tmp_path / "step.zyxc")

@@ -78,11 +78,8 @@ class CoreTile:
         self._builder = builder = thread.builder
         subgroup = thread.number // (_DOWN * _ACROSS)
         self._member = thread.number % (_DOWN * _ACROSS)
-        height, width, abreast = (
-            _DOWN * rows.each,
-            _ACROSS * columns.each,
-            columns.threads // _ACROSS,
-        )
+        height, width = _DOWN * rows.each, _ACROSS * columns.each
+        abreast = columns.threads // _ACROSS  # subgroups across the block
         self._tops = [subgroup // abreast * height + at for at in range(0, height, _BLOCK)]
         self._sides = [subgroup % abreast * width + at for at in range(0, width, _SQUARE)]
         zero = builder.constant(0, fold.dtype, 4)
