@@ -17,7 +17,7 @@ from zyxc.graph.ops import Op
 from zyxc.tune import rounding
 
 # docs/rewrites.md allows these more than the rounding of the graph as it was written.
-LOOSE_RULES = ("reassociate-matmul", "winograd", "fold-batch-norm")
+_LOOSE_RULES = frozenset({"reassociate-matmul", "winograd", "fold-batch-norm"})
 _LOOSE_ULPS = 16
 _usual_radius = rounding._radius
 
@@ -27,11 +27,12 @@ class Mismatch(AssertionError):
 
 
 class Judge:
-    def __init__(self, program, *, is_loose=False, may_flush=False):
-        """With `may_flush`, the device may take any subnormal number for zero."""
+    def __init__(self, program, rules=(), *, may_flush=False):
+        """`rules` are those that applied. With `may_flush`, any subnormal may count as zero."""
         results = (*program.outputs, *(at for _, at in program.updates))
         self._program = dataclasses.replace(program, outputs=results, checks=(), updates=())
-        self._is_loose, self._may_flush = is_loose, may_flush
+        self._is_loose, self._may_flush = not _LOOSE_RULES.isdisjoint(rules), may_flush
+        self._is_regrouped = self._is_loose or "merge-sums" in rules
         # Elements that were "equal", "close" within their radius, or "open" to any value.
         self.tally = collections.Counter()
 
@@ -65,7 +66,7 @@ class Judge:
         """The tuner's, widened by what only some devices and rules may do."""
         is_product = instruction.op is Op.CONTRACT
         allowances = [_flushable] * (self._may_flush or is_product)  # BF16's instruction flushes.
-        allowances += [_open_if_huge] * self._is_loose
+        allowances += [_open_if_huge] * self._is_regrouped + [_open_unless_finite] * self._is_loose
         for allow in allowances:
             operands = list(map(allow, operands))
         radius = _usual_radius(instruction, value, operands, is_demanded)
@@ -95,12 +96,16 @@ def _flushable(ball):
 
 
 def _open_if_huge(ball):
-    """A loose rule has other intermediate values, which may overflow where these do not."""
+    """Regrouped work has other intermediate values, which may overflow where these do not."""
     dtype = as_dtype(ball.value.dtype)
     if not dtype.is_float:
         return ball
-    is_moderate = np.abs(ball.wide) < rounding.Limits.of(dtype.accumulator).largest ** 0.25
-    return ball._replace(radius=np.where(is_moderate, ball.radius, math.inf))
+    is_huge = ball.magnitude > rounding.Limits.of(dtype.accumulator).largest ** 0.25
+    return ball._replace(radius=np.where(is_huge, math.inf, ball.radius))
+
+
+def _open_unless_finite(ball):
+    return ball._replace(radius=np.where(np.isfinite(ball.wide), ball.radius, math.inf))
 
 
 def _by_largest(instruction, left, right):

@@ -13,7 +13,7 @@ import numpy as np
 
 from tests.fuzz import idioms, values  # noqa: F401 (it adds ops)
 from tests.fuzz.graphs import Graph
-from tests.fuzz.judge import LOOSE_RULES, Judge, Mismatch
+from tests.fuzz.judge import Judge, Mismatch
 from tests.fuzz.planning import planning
 from tests.fuzz.sanitizers import compiler
 from zyxc import BackendError, Tape, settings
@@ -50,8 +50,7 @@ class Trial:
         """The interpreter starts each replay from the device's state, so errors do not add up."""
         plan, graph = self.plan, self._graph
         rules = re.findall(r"([\w-]+) ×", plan.notes[0])
-        is_loose = not set(rules).isdisjoint(LOOSE_RULES)
-        judge = Judge(self._program, is_loose=is_loose, may_flush=self._device != "c")
+        judge = Judge(self._program, rules, may_flush=self._device != "c")
         random = np.random.default_rng(self._case.values)
 
         def draw(tensor, kind):
