@@ -13,6 +13,14 @@ from tests.load.steps import distinct
 from zyxc import Tape, Tensor, interrupts
 
 
+@pytest.fixture(autouse=True)
+def pythons_own_handler():
+    """A shell starts a background job with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def interrupted(action, moment, number=signal.SIGINT):
     """Whether `action` lasted until its call or return number `moment`, where it gets a signal."""
     events = itertools.count()

@@ -107,6 +107,11 @@ def indices(x):
     return build.cast(x.apply(Op.ABS) * 9, DType.I32)
 
 
+def widened(x):
+    """Halves are added up in F32, and a scatter ends its kernel."""
+    return build.cast(x, x.dtype.accumulator)
+
+
 FRAGMENTS = {
     "sign of a sum": lambda a, b: build.where(rows(a * b / 3) > 0, rows(a), -rows(b)),
     "equal to the largest": lambda a, b: a.apply(Op.TANH).equals(
@@ -124,7 +129,7 @@ FRAGMENTS = {
     "softmax": lambda a, b: softmax(a * 30),
     "running sum": lambda a, b: build.scan(a / 3, Op.ADD, 1),
     "gather": lambda a, b: build.gather(a.apply(Op.EXP), indices(b), 1),
-    "scatter": lambda a, b: build.scatter(a, indices(b), b / 3, 1, Op.ADD),
+    "scatter": lambda a, b: build.scatter(widened(a), indices(b), widened(b / 3), 1, Op.ADD),
 }
 
 

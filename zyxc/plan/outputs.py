@@ -26,17 +26,21 @@ def ends_of(program: Program, nodes: Sequence[Node], alternatives: Alternatives)
     layouts = choose_layouts(alternatives.values, row_major, {})
     row_major.update(v for each in alternatives.matches for v in (*each.inputs, *each.outputs))
     row_major.update(v for each in alternatives.values if each.op is Op.CALL for v in each.inputs)
+    offered = {value for each in alternatives.matches for value in each.outputs}
     pinned = {}
     for at in set(program.outputs).difference(program.results[len(program.outputs) :]):
-        source = _same_bytes(value_at[at], layouts)
+        source = _same_bytes(value_at[at], layouts, offered)
         if source and (source not in row_major or _is_row_major(source, layouts[source])):
             value_at[at], pinned[source] = source, layouts[source]
     return Ends(value_at, pinned)
 
 
-def _same_bytes(output: Node, layouts: Mapping[Node, Layout]) -> Node | None:
+def _same_bytes(output: Node, layouts: Mapping[Node, Layout], offered: set[Node]) -> Node | None:
+    """It looks no further than a value that a pattern offers, or that pattern would go unused."""
     node, layout = output, tuple(range(len(output.shape)))
     while node.op is Op.PERMUTE or (node.op is Op.RESHAPE and _is_row_major(node, layout)):
+        if node in offered:
+            break
         (source,) = node.inputs
         is_permuted = node.op is Op.PERMUTE
         layout = tuple((node.attr[a] for a in layout) if is_permuted else range(len(source.shape)))
