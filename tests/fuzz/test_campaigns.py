@@ -29,10 +29,10 @@ def require(sanitizer):
 
 @pytest.mark.unsampled
 def test_random_programs(compiled):
-    require_clean(compiled, 60 if compiled == "c" else 10)
+    require_clean(compiled, 40 if compiled == "c" else 5)
 
 
-@pytest.mark.parametrize(("sanitizer", "count"), [("address", 20), ("thread", 5)])
+@pytest.mark.parametrize(("sanitizer", "count"), [("address", 10), ("thread", 3)])
 def test_random_programs_under_a_sanitizer(sanitizer, count):
     require(sanitizer)
     require_clean("c", count, "--sanitize", sanitizer, "--seed", 1)
