@@ -23,6 +23,10 @@ def sign_of_a_sum_times_infinity(x):
     return build.contract(spread, "k", spread.like(math.inf), "k", "")
 
 
+def negated_square(x):
+    return build.contract(x, "k", -x, "k", "")
+
+
 def compare(function, given, found):
     x = build.placeholder(0, given.shape, as_dtype(given.dtype))
     program = Program.capture([x], [function(x)])
@@ -45,6 +49,7 @@ WRONG = {
 RIGHT = {
     "the order of a sum": (total, CANCELLING, 0.0),
     "a fused multiply-add": (lambda x: x * x - 0.01, np.float32([0.1]), 5.2e-10),
+    "a fused product that underflows": (negated_square, np.float64([1e-200]), -0.0),
     "a zero with the sign of a rounded sum": (lambda x: total(x) * 0, CANCELLING, 0.0),
     "whether a rounded sum is zero": (
         lambda x: build.cast(total(x), DType.Bool),

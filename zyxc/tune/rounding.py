@@ -248,6 +248,8 @@ def _folded(instruction: Instruction, value: Array, operands: list[_Ball]) -> Ar
     is_exact = (
         (carried == 0) & (bulk * epsilon <= grain) & (total(*(t.wide for t in terms)) == value)
     )
+    if op is Op.CONTRACT and not grain:  # A fused product that underflows keeps its sign.
+        is_exact &= total(*(np.sign(size) for size in sizes)) == 0
     # The roundings of a long sum do not all fall one way.
     rounding = np.minimum(count, 32 * np.sqrt(count)) * epsilon * bulk + last_rounding
     return np.asarray(carried + np.where(is_exact, 0, rounding) + _unknown(bulk > largest))
