@@ -1,16 +1,19 @@
 """The polynomials of the library's functions, each as long as its float type needs."""
 
+import decimal
 import itertools
 import math
 from collections.abc import Callable
+from decimal import Decimal
 from typing import NamedTuple
 
 import numpy as np
 
-from zyxc.graph.dtypes import Array, DType
+from zyxc.graph.dtypes import DType
 
 _FRACTION_DEPTH = 500
-_ERFC_DEGREES = {DType.F32: 8, DType.F64: 21}
+_DIGITS = 60
+_ERFC_DEGREES = {DType.F32: 9, DType.F64: 22}
 
 
 class _Taylor(NamedTuple):
@@ -34,20 +37,34 @@ _TAYLOR = {
 SERIES = (*_TAYLOR, "erfc")
 
 
-def _erfc_factor(t: Array) -> Array:
+def _erfc_factor(t: Decimal) -> Decimal:
     """`erfc(x) exp(x²) (x + 3)` where `t = (x - 5) / (x + 3)`, by Laplace's continued fraction."""
     x = tail = (5 + 3 * t) / (1 - t)
     for k in range(_FRACTION_DEPTH, 0, -1):
-        tail = x + k / 2 / tail
-    return np.asarray((x + 3) / (tail * math.sqrt(math.pi)))
+        tail = x + k / (2 * tail)
+    return (x + 3) / (tail * Decimal(math.pi).sqrt())
+
+
+def _interpolating(function: Callable[[Decimal], Decimal], degree: int) -> list[float]:
+    """At Chebyshev's points. A fit by LAPACK would differ from one CPU to the next."""
+    angles = (math.pi * (k + 0.5) / (degree + 1) for k in range(degree + 1))
+    with decimal.localcontext(decimal.Context(prec=_DIGITS)):
+        nodes = [Decimal(f"{math.cos(angle):.6f}") for angle in angles]
+        differences = list(map(function, nodes))
+        for order in range(1, degree + 1):
+            for k in range(degree, order - 1, -1):
+                rise = differences[k] - differences[k - 1]
+                differences[k] = rise / (nodes[k] - nodes[k - order])
+        powers: list[Decimal] = []  # Newton's form, multiplied out from the inside
+        for node, difference in zip(reversed(nodes), reversed(differences), strict=True):
+            pairs = zip([difference, *powers], [*powers, 0], strict=True)
+            powers = [raised - node * kept for raised, kept in pairs]
+    return list(map(float, powers))
 
 
 def _coefficients(name: str, dtype: DType) -> list[float]:
     if name == "erfc":
-        chebyshev = np.polynomial.chebyshev
-        nodes = chebyshev.chebpts1(_FRACTION_DEPTH)
-        fitted = chebyshev.chebfit(nodes, _erfc_factor(nodes), _ERFC_DEGREES[dtype])
-        return list(map(float, chebyshev.cheb2poly(fitted)))
+        return _interpolating(_erfc_factor, _ERFC_DEGREES[dtype])
     (coefficient, reach), negligible = _TAYLOR[name], float(np.finfo(dtype.numpy).eps) / 4
     count = next(k for k in itertools.count() if abs(coefficient(k)) * reach**k < negligible)
     return list(map(coefficient, range(count)))
