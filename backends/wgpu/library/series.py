@@ -57,7 +57,7 @@ def _interpolating(function: Callable[[Decimal], Decimal], degree: int) -> list[
                 differences[k] = rise / (nodes[k] - nodes[k - order])
         powers: list[Decimal] = []  # Newton's form, multiplied out from the inside
         for node, difference in zip(reversed(nodes), reversed(differences), strict=True):
-            pairs = zip([difference, *powers], [*powers, 0], strict=True)
+            pairs = zip([difference, *powers], [*powers, Decimal(0)], strict=True)
             powers = [raised - node * kept for raised, kept in pairs]
     return list(map(float, powers))
 
