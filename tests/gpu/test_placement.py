@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import zyxc
+from tests.gpu.test_custom import ARRAYS, gated, registered
 from tests.gpu.test_runtime import training_step
-from tests.patterns.harness import normal
+from tests.patterns.harness import freeze, normal, patterns_in
 from zyxc import Tape, Tensor
 from zyxc.backends import split
 from zyxc.backends.c.runner import CRunner
@@ -136,6 +137,14 @@ def test_an_independent_copy_overlaps_with_kernels(gpu, costs, monkeypatch):
     monkeypatch.setattr(CRunner, "run", lambda self: (met.append(meeting.wait()), run(self))[1])
     np.testing.assert_allclose(frozen.replay([a, b])[0], np.tanh(a.numpy()) @ b.numpy(), atol=1e-5)
     assert sorted(met) == [0, 1]
+
+
+def test_a_forced_pattern_is_used_although_other_plans_are_cheaper(gpu, costs):
+    costs(lambda device, *_: 1e-6 if device == "c" else 1.0)
+    with registered(gpu):
+        frozen = freeze(lambda _, a, b: [gated(a, b)], ARRAYS, device="auto")
+    assert (frozen.plan.device, patterns_in(frozen)) == (gpu, ["gated"])
+    assert "a pattern is forced" in frozen.explain()
 
 
 def test_with_measured_costs(gpu):

@@ -12,6 +12,7 @@ from zyxc.backends.devices import HOST, backend_for
 from zyxc.backends.protocol import Backend
 from zyxc.backends.split import SplitRunner
 from zyxc.graph.program import Program
+from zyxc.plan import registry
 from zyxc.plan.costs import Costs
 from zyxc.plan.devices import devices_for, obstacle_to_choosing
 from zyxc.plan.exploration import Exploration
@@ -54,9 +55,13 @@ def plan_across(
         if len(placement.devices) > 1:
             plan = _spanning(placement, Staging(placement, problems, costs), backends)
             plans[plan.device], seconds[plan.device] = plan, plan.seconds
-    best = min(seconds, key=seconds.__getitem__)
+    forced = {entry.name for entry in registry.in_force() if entry.is_forced}
+    obeying = [d for d, plan in plans.items() if any(k.pattern in forced for k in plan.kernels)]
+    best = min(obeying or seconds, key=seconds.__getitem__)
     compared = ", ".join(f"{device} {duration(each)}" for device, each in seconds.items())
     notes = [f"Placement: {best}. Kernels and copies add up to: {compared}."]
+    if obeying:
+        notes.append(f"Only {', '.join(obeying)} could be chosen, as a pattern is forced.")
     if placement.fallback:
         notes.append(f"Fallback: no plan spans devices, as {placement.fallback}.")
     return _noted(dataclasses.replace(plans[best], trials=trials), *notes)
