@@ -6,13 +6,14 @@ import random
 
 import numpy as np
 
+from tests.kernel.checking import faults_among
 from tests.kernel.pieces import piece_of, random_schedule
 from zyxc.backends.executable import Executable
 from zyxc.backends.gpu import platforms
 from zyxc.backends.gpu.memory import Block
 from zyxc.kernel.generator import Generator
 from zyxc.kernel.listing import verify
-from zyxc.tune.bench import Bench, Rejected, forms_of
+from zyxc.tune.bench import forms_of
 from zyxc.tune.oracle import examples_for
 
 
@@ -33,14 +34,7 @@ def drawn(backend, names, seed):
 
 
 def faults(backend, names, seed):
-    """The kernels that give wrong values, or that touch the guard zones around their buffers."""
-    found = []
-    for title, piece, executable in drawn(backend, names, seed):
-        try:
-            Bench(piece, is_strict=False).check(backend.load(executable), limit=0)
-        except Rejected as rejection:
-            found.append(f"{title}: {rejection.verdict.value}, {rejection.detail}")
-    return found
+    return faults_among(drawn(backend, names, seed), backend)
 
 
 def run_alone(backend, names, seed):

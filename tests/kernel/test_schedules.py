@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 
+from tests.kernel.checking import faults_among
 from tests.kernel.pieces import CASES, piece_of, random_schedule
 from zyxc import settings
 from zyxc.backends.c.backend import CBackend
@@ -17,7 +18,7 @@ from zyxc.backends.c.toolchain import find_toolchain
 from zyxc.backends.executable import Executable
 from zyxc.kernel.generator import Generator
 from zyxc.kernel.listing import verify
-from zyxc.tune.bench import Bench, Rejected, forms_of
+from zyxc.tune.bench import forms_of
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
 
@@ -49,17 +50,7 @@ def compiled(backend, names, seed):
 
 
 def faults(backend, names, seed):
-    """The kernels that give wrong values, or that touch the guard zones around their buffers."""
-    found = []
-    for title, piece, executable in compiled(backend, names, seed):
-        bench, runner = Bench(piece, is_strict=False), backend.load(executable)
-        bench.bind(runner)
-        try:
-            bench.check(runner, limit=0)
-            bench.check_memory()
-        except Rejected as rejection:
-            found.append(f"{title}: {rejection.verdict.value}, {rejection.detail}")
-    return found
+    return faults_among(compiled(backend, names, seed), backend)
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -10,6 +10,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from tests.kernel.checking import faults_among
 from tests.kernel.pieces import einsum, random_schedule
 from tests.kernel.test_schedules import backend_with, on_x86
 from zyxc import DType, Tensor, jit
@@ -24,7 +25,7 @@ from zyxc.kernel.generator import Generator
 from zyxc.kernel.listing import verify
 from zyxc.kernel.loops import Intrinsic
 from zyxc.kernel.lowering import Piece
-from zyxc.tune.bench import Bench, Rejected, forms_of
+from zyxc.tune.bench import forms_of
 from zyxc.tune.oracle import examples_for
 
 BF16, F16, I8, U8 = DType.BF16, DType.F16, DType.I8, DType.U8
@@ -91,16 +92,7 @@ def compiled(backend, seed, each):
 
 
 def faults(backend, seed, each):
-    found = []
-    for title, piece, executable in compiled(backend, seed, each):
-        bench, runner = Bench(piece, is_strict=True), backend.load(executable)
-        bench.bind(runner)
-        try:
-            bench.check(runner, limit=0)
-            bench.check_memory()
-        except Rejected as rejection:
-            found.append(f"{title}: {rejection.verdict.value}, {rejection.detail}")
-    return found
+    return faults_among(compiled(backend, seed, each), backend, is_strict=True)
 
 
 def test_on_this_cpu():
