@@ -60,6 +60,5 @@ def test_tapes_list_their_members():
 def test_every_member_of_a_tensor_is_listed_here_or_among_the_ops():
     ops = set(re.findall(r"`(?:Tensor\.)?(\w+)`", text_of("docs/ops.md")))
     pools = {f"{op}{rank}d" for op in ops if op.endswith("_pool") for rank in (1, 2, 3)}
-    internal = {"tensor_class"}
     assert set(LISTED["zyxc.Tensor"]) <= members(zyxc.Tensor)
-    assert members(zyxc.Tensor) - set(LISTED["zyxc.Tensor"]) - ops - pools == internal
+    assert members(zyxc.Tensor) - set(LISTED["zyxc.Tensor"]) <= ops | pools

@@ -112,7 +112,7 @@ def is_floating_point(self: Tensor) -> bool:
 def from_dlpack(source: Any) -> Tensor:
     """A copy of any array in host memory that has `__dlpack__`."""
     if isinstance(source, Handle):
-        return Handle.tensor_class(source)
+        return Handle._tensor_class(source)
     if not hasattr(source, "__dlpack__"):
         raise DTypeError(
             f"from_dlpack needs an object with __dlpack__, got {type(source).__name__}; "
@@ -125,4 +125,4 @@ def from_dlpack(source: Any) -> Tensor:
             f"from_dlpack cannot read this {type(source).__name__}: {error}; "
             "detach it, move it to the CPU, and cast bfloat16 to float32 first"
         ) from None
-    return Handle.tensor_class(array)
+    return Handle._tensor_class(array)

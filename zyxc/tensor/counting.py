@@ -80,5 +80,5 @@ def unique(self: Tensor, *, return_inverse: bool = False, return_counts: bool = 
         wanted.append((inverse.reshape(self.shape), DType.I64))
     if return_counts:
         wanted.append((counts, DType.I64))
-    results = tuple(Handle.tensor_class(*part, self._node.device) for part in wanted)
+    results = tuple(Handle._tensor_class(*part, self._node.device) for part in wanted)
     return results if len(results) > 1 else results[0]

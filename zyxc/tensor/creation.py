@@ -88,7 +88,7 @@ def new_ones(
 def new_tensor(
     self: Tensor, data: object, dtype: AnyDType | None = None, device: str | None = None
 ) -> Tensor:
-    return Handle.tensor_class(data, dtype_or(dtype, self.dtype), device_like(self, device))
+    return Handle._tensor_class(data, dtype_or(dtype, self.dtype), device_like(self, device))
 
 
 def eye(

@@ -33,7 +33,7 @@ class Handle(Cell):
     """The base of `Tensor`. The op families build on this, and `Tensor` gathers them."""
 
     __slots__ = ()
-    tensor_class: ClassVar[type[Tensor]]
+    _tensor_class: ClassVar[type[Tensor]]
 
     def __init__(self, data: Any, dtype: AnyDType | None = None, device: str | None = None) -> None:
         """Copy a scalar, a nested list, an array or another tensor."""
@@ -202,7 +202,7 @@ def node_of(tensor: Cell) -> Node:
 def original(tensor: Tensor) -> Tensor:
     """The tensor by whose identity to file state about `tensor`, which under jit is a stand-in."""
     found = thread.open[0].originals.get(id(tensor)) if thread.open else None
-    if not isinstance(found, Handle.tensor_class):
+    if not isinstance(found, Handle._tensor_class):
         return tensor
     node_of(found)  # The trace now holds for this very tensor alone.
     return found
@@ -224,7 +224,7 @@ def assign(tensor: Cell, node: Node) -> None:
 
 def view_of(node: Node) -> Tensor:
     """A tensor that is `node` itself: no gradient source of its own, and never computed early."""
-    tensor = object.__new__(Handle.tensor_class)
+    tensor = object.__new__(Handle._tensor_class)
     tensor._node = node
     tensor._born = node.serial
     return tensor

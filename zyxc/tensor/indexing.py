@@ -246,7 +246,7 @@ def nonzero(self: Tensor, *, as_tuple: bool = False) -> Any:
     """The positions of elements that are not zero. Their count is read at once."""
     found = self.bool().numpy()
     rows = np.argwhere(np.atleast_1d(found) if as_tuple else found)
-    table = Handle.tensor_class(rows, DType.I64, self._node.device)
+    table = Handle._tensor_class(rows, DType.I64, self._node.device)
     return table.unbind(1) if as_tuple else table
 
 

@@ -26,7 +26,7 @@ _PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, np.generic)
 
 def outline_of(value: Any, tensors: dict[int, Tensor]) -> Outline:
     """The outline of `value`. Its tensors and arrays are added to `tensors`, by their ids."""
-    if isinstance(value, Handle.tensor_class):
+    if isinstance(value, Handle._tensor_class):
         key, node = id(value), value._node
         position = list(tensors).index(key) if key in tensors else len(tensors)
         tensors[key] = value
@@ -36,7 +36,7 @@ def outline_of(value: Any, tensors: dict[int, Tensor]) -> Outline:
     if isinstance(value, dict):
         return "dict", tuple(value), tuple([outline_of(item, tensors) for item in value.values()])
     if isinstance(value, np.ndarray):
-        return outline_of(Handle.tensor_class(value), tensors)
+        return outline_of(Handle._tensor_class(value), tensors)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return "dataclass", _Prototype(value, fields), (outline_of(fields, tensors),)

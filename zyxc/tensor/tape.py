@@ -192,7 +192,7 @@ class Tape:
 
 def tensors_in(things: Any, name: str) -> list[Tensor]:
     """The tensors in a tensor, an object with `get_params()`, or any nesting of those."""
-    if isinstance(things, Handle.tensor_class):
+    if isinstance(things, Handle._tensor_class):
         return [things]
     if hasattr(things, "get_params"):
         things = things.get_params()
@@ -205,7 +205,7 @@ def tensors_in(things: Any, name: str) -> list[Tensor]:
         )
     found: list[Tensor] = []
     for thing in things:
-        found += [thing] if isinstance(thing, Handle.tensor_class) else tensors_in(thing, name)
+        found += [thing] if isinstance(thing, Handle._tensor_class) else tensors_in(thing, name)
     return found
 
 

@@ -376,4 +376,4 @@ class Tensor(FunctionalMethods):
     index_put = scattering.index_put
 
 
-Handle.tensor_class = Tensor
+Handle._tensor_class = Tensor
