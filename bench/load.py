@@ -14,7 +14,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from bench.contenders import Entry, with_zyxc, with_zyxc_variants
+from bench.contenders import Entry, framework_of
 from bench.worker import endless
 from bench.workloads import WORKLOADS, Problem
 from zyxc import settings
@@ -39,7 +39,7 @@ def _prepare(entry):
     global _step
     os.environ.update(ZYXC_THREADS=str(entry.threads), ZYXC_TUNE="0", ZYXC_BACKEND="c")
     problem = Problem(entry.workload, entry.scale)
-    framework = with_zyxc if entry.contender == "zyxc" else with_zyxc_variants
+    framework = framework_of(entry.contender)
     step, batches = framework.prepare(entry, problem, problem.sketch()[0], problem.batches())
     _step = functools.partial(next, map(step, endless(problem, batches)))
     _step()

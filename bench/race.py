@@ -113,9 +113,10 @@ def compete(outcome, entry, contenders, rounds, round_seconds, module="bench.wor
         if wrong := disagreements(results):
             outcome.failures |= wrong
             return
-        for number in range(rounds):
-            # Going back and forth gives a steady drift of the machine no favourite.
-            for name in list(timings)[:: -1 if number % 2 else 1]:
+        for _ in range(rounds):
+            # Always in one order. Going back and forth would put the turns of the first and the
+            # last side by side, where one slow spell of the machine spoils two.
+            for name in list(timings):
                 try:
                     _record(timings[name], **workers[name].time(round_seconds))
                 except WorkerError as error:

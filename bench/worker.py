@@ -1,6 +1,5 @@
 """The process of one contender. It answers each line of input with a line of JSON."""
 
-import importlib
 import itertools
 import json
 import os
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.contenders import MODULES, Entry
+from bench.contenders import Entry, framework_of
 from bench.workloads import Problem
 
 
@@ -49,7 +48,7 @@ def _serve(entry, replies):
     problem, folder = Problem(entry.workload, entry.scale), Path(entry.folder)
     batches = problem.batches()
     started = time.perf_counter()
-    framework = importlib.import_module(f"bench.contenders.{MODULES[entry.contender]}")
+    framework = framework_of(entry.contender)
     with np.load(folder / "weights.npz") as weights:
         step, batches = framework.prepare(entry, problem, weights, batches)
     answer(entry, replies, step, batches, endless(problem, batches), started)

@@ -4,6 +4,7 @@ A module's `prepare(entry, problem, weights, batches)` returns a step function a
 the framework's own form. A step takes one batch and returns its result, read back to the host.
 """
 
+import importlib
 from dataclasses import dataclass
 
 MODULES = {
@@ -44,6 +45,10 @@ class Entry:
     folder: str = ""  # holds the weights, and receives the first results
     device: str = "c"  # zyxc's. With any other, PyTorch uses its GPU too.
     is_emulated: bool = False  # The device is really the CPU, so that is where PyTorch stays.
+
+
+def framework_of(contender):
+    return importlib.import_module(f"{__name__}.{MODULES[contender]}")
 
 
 def takes_part(contender, problem):

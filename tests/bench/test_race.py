@@ -1,28 +1,40 @@
 import numpy as np
 import pytest
+import torch
 
 from bench import __main__ as command
 from bench import report
-from bench.contenders import Entry
-from bench.race import Outcome, Timing, disagreements, race
+from bench.contenders import Entry, framework_of
+from bench.race import Outcome, Timing, Worker, disagreements, race
 from bench.workloads import WORKLOADS, Problem
 
 
-@pytest.mark.parametrize("name", ["cnn", "gpt", "resnet50"])
-def test_zyxc_and_pytorch_agree_and_are_timed(name):
-    outcome = race(Entry("zyxc", name, "tiny", threads=1, tune=0), ["torch"], 2, 0)
-    assert outcome.failures == {}
-    assert {name: len(timing.rounds) for name, timing in outcome.timings.items()} == {
-        "zyxc": 2,
-        "torch": 2,
-    }
+def first_results(contender, problem):
+    """In this process, which spares importing PyTorch and filling an empty cache each time."""
+    entry = Entry(contender, problem.name, problem.scale, torch.get_num_threads(), tune=0)
+    prepare = framework_of(contender).prepare
+    with torch.enable_grad():  # On leaving, it undoes what `prepare` sets.
+        step, batches = prepare(entry, problem, problem.sketch()[0], problem.batches())
+        return np.array([np.array(step(batches[at])) for at in (0, 0, 1)])
 
 
-def test_pytorchs_step_agrees_under_zyxcs_backend():
-    entry = Entry("zyxc:torch.compile", "mlp", "tiny", threads=1, tune=0)
-    outcome = race(entry, ["torch"], 1, 0)
+@pytest.mark.parametrize(
+    ("ours", "name"),
+    [("zyxc", "cnn"), ("zyxc", "gpt"), ("zyxc", "resnet50"), ("zyxc:torch.compile", "mlp")],
+)
+def test_zyxc_and_pytorch_run_the_same_model(ours, name):
+    results = {each: first_results(each, Problem(name, "tiny")) for each in (ours, "torch")}
+    assert disagreements(results) == {}
+
+
+def test_contenders_agree_and_take_turns_in_one_order(monkeypatch):
+    turns, time = [], Worker.time
+    monkeypatch.setattr(Worker, "time", lambda *given: turns.append(given[0]) or time(*given))
+    outcome = race(Entry("zyxc", "mlp", "tiny", threads=1, tune=0), ["torch"], 2, 0)
     assert outcome.failures == {}
-    assert list(outcome.timings) == ["zyxc:torch.compile", "torch"]
+    rounds = {name: len(timing.rounds) for name, timing in outcome.timings.items()}
+    assert rounds == {"zyxc": 2, "torch": 2}
+    assert turns[:2] == turns[2:]
 
 
 def test_a_contender_that_fails_is_reported():
