@@ -69,7 +69,7 @@ def test_a_replay_on_a_tape_and_a_jitted_function_have_lines():
 
     jitted = zyxc.jit(device="reference")(lambda x: x.cos())
     jitted(x)
-    ((version,),) = jitted._versions.values()
+    ((version,),) = (form.versions for form in jitted._forms.values())
     assert sources(version.frozen, Op.COS) == {"x.cos()"}
 
 

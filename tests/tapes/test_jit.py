@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import zyxc
 from tests.tapes.training import assert_same_state, batches, network, train_step
 from zyxc import Tape, Tensor, nn, optim
+from zyxc.tensor import jit
 from zyxc.tensor.recording import thread
 
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.filterwarnings("error")]
@@ -273,3 +275,147 @@ def test_replacing_a_tensor_in_an_argument_is_warned_of():
     with pytest.warns(zyxc.ZyxcWarning, match="works on a copy") as caught:
         advance({"hidden": Tensor(0.0)})
     assert caught[0].filename == __file__
+
+
+@like_plain
+def test_a_parameter_that_the_first_call_takes_from_its_input(decorate):
+    layer = nn.Module()
+
+    @decorate
+    def centred(x):
+        if not layer.parameters():
+            layer.mean = nn.Parameter(x.mean())
+        return x - layer.mean
+
+    for value in (1.0, 2.0, 3.0):
+        yield centred(Tensor([value, 4.0]))
+
+
+@like_plain
+def test_a_layer_that_the_first_call_makes_is_drawn_once(decorate):
+    layer = functools.cache(lambda: nn.Linear(2, 2))
+    project = decorate(lambda x: layer()(x))
+    for _ in range(3):
+        yield from (project(Tensor.ones(1, 2)), Tensor.rand(1))
+
+
+@like_plain
+def test_a_parameter_that_copies_a_setting(decorate):
+    setting = Tensor(1.0)
+    scale = decorate(lambda x: x * nn.Parameter(setting))
+    for value in (2.0, 3.0, 4.0):
+        setting.assign(value)
+        yield scale(Tensor(1.0))
+
+
+@pytest.mark.parametrize("make", [nn.Parameter, lambda x: nn.Linear(1, 1)(x)])
+def test_a_parameter_that_differs_on_each_call_is_right_and_reported(make):
+    def results(function):
+        zyxc.manual_seed(0)
+        return [function(Tensor([value])).item() for value in (1.0, 2.0, 3.0, 4.0)]
+
+    with pytest.warns(zyxc.ZyxcWarning, match="traced on every call"):
+        assert results(zyxc.jit(make)) == pytest.approx(results(make))
+
+
+class Batch(dict):
+    def __init__(self, name, **tensors):
+        super().__init__(tensors)
+        self.name = name
+
+
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Stack(list):
+    __slots__ = ("top",)
+
+    def __init__(self, bottom, top):
+        super().__init__([bottom])
+        self.top = top
+
+
+class Doubled(tuple):
+    def __new__(cls, value):
+        return super().__new__(cls, [value * 2])
+
+
+@dataclasses.dataclass
+class Squared:
+    root: Tensor
+
+    def __post_init__(self):
+        self.square = self.root * self.root
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Slotted:
+    value: Tensor
+
+
+CONTAINERS = {
+    "ordered": (lambda x: collections.OrderedDict(b=x, a=-x), lambda held: [*held.values()][1]),
+    "default": (lambda x: collections.defaultdict(int, a=x), lambda held: held["a"] + held["b"]),
+    "counter": (lambda x: collections.Counter(a=x), lambda held: held["a"] + held["b"]),
+    "named dict": (lambda x: Batch("a", a=x), lambda held: held[held.name]),
+    "attributes": (lambda x: Attributes(a=x), lambda held: held.a + held["a"]),
+    "list": (lambda x: Stack(x, x * 3), lambda held: held[0] + held.top),
+    "tuple": (Doubled, lambda held: held[0]),
+    "native tuple": (lambda x: os.terminal_size([x, 2]), lambda held: held.columns * held.lines),
+    "derived field": (Squared, lambda held: held.square),
+    "slots": (Slotted, lambda held: held.value),
+}
+
+
+@pytest.mark.parametrize("kind", CONTAINERS)
+@pytest.mark.parametrize("backend", ["reference"], indirect=True)
+def test_containers_keep_their_class_and_attributes(kind):
+    pack, unpack = CONTAINERS[kind]
+    packing, unpacking = counted(pack), counted(unpack)
+    for x in (Tensor(2.0), Tensor(3.0)):
+        assert type(packing(x)) is type(pack(x))
+        assert unpack(packing(x)).item() == unpacking(pack(x)).item() == unpack(pack(x)).item()
+    assert packing.traces == unpacking.traces == 1
+
+
+def test_containers_that_differ_only_in_class_or_attributes_are_told_apart():
+    x = Tensor(1.0)
+    describe = zyxc.jit(lambda held: (type(held).__name__, getattr(held, "name", None)))
+    found = list(map(describe, [{"a": x}, Batch("one", a=x), Batch("two", a=x)]))
+    assert found == [("dict", None), ("Batch", "one"), ("Batch", "two")]
+    missing = zyxc.jit(lambda held: held["b"])
+    assert [missing(collections.defaultdict(kind, a=x)) for kind in (int, str)] == [0, ""]
+
+
+@pytest.mark.parametrize("backend", ["reference"], indirect=True)
+def test_a_float_that_keeps_changing_is_reported_once():
+    scale = zyxc.jit(lambda x, options: x * options["by"])
+    with pytest.warns(zyxc.ZyxcWarning, match="pass it as a tensor") as caught:
+        for step in range(20):
+            assert scale(Tensor(2.0), {"by": step / 2}).item() == step
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize("backend", ["reference"], indirect=True)
+def test_only_the_forms_that_were_used_last_are_kept(monkeypatch):
+    monkeypatch.setattr(jit, "_FORMS_KEPT", 3)
+    total = counted(Tensor.sum)
+    with pytest.warns(zyxc.ZyxcWarning, match="keeps only the 3"):
+        for size in (1, 2, 3, 1, 4):
+            assert total(Tensor.ones(size)).item() == size
+    assert [total(Tensor.ones(size)).item() for size in (1, 3, 4)] == [1, 3, 4]
+    assert total.traces == 4
+    assert (total(Tensor.ones(2)).item(), total.traces) == (2, 5)
+
+
+@pytest.mark.parametrize("backend", ["reference"], indirect=True)
+def test_a_value_that_python_reads_and_that_keeps_changing_is_reported():
+    factor = Tensor(0)
+    scale = zyxc.jit(lambda x: x * factor.item())
+    with pytest.warns(zyxc.ZyxcWarning, match="for the same form"):
+        for value in range(10):
+            factor.assign(value)
+            assert scale(Tensor(2)).item() == 2 * value

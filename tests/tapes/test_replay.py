@@ -9,7 +9,7 @@ import pytest
 
 import zyxc
 from tests.tapes.training import assert_same_state, batches, network, train_step
-from zyxc import Tape, Tensor, optim
+from zyxc import Tape, Tensor, nn, optim
 from zyxc.plan import planner
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -213,6 +213,37 @@ def test_freeze_names_the_line_that_read_a_varying_value(read, source):
         with pytest.raises(zyxc.TapeError, match=re.escape(f"{__file__}:{line} read")):
             tape.freeze([w])
     assert w.item() == 2
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda value: nn.Parameter(value),
+        lambda value: nn.Parameter(value + Tensor.rand(1, 1)),
+        lambda value: nn.Module().register_buffer("last", value),
+        lambda value: nn.Embedding.from_pretrained(value),
+    ],
+)
+@pytest.mark.parametrize("source", ["input", "state"])
+def test_freeze_names_the_line_that_made_state_from_a_varying_value(keep, source):
+    x, w = Tensor([[1.0]]), Tensor([[2.0]])
+    with Tape(x) as tape:
+        keep({"input": x, "state": w * 3}[source])
+        w.assign(w + x)
+        place = f"{__file__}:{keep.__code__.co_firstlineno}"
+        with pytest.raises(zyxc.TapeError, match=re.escape(f"{place} made a parameter")):
+            tape.freeze([w])
+    assert w.item() == 2
+
+
+def test_loading_an_optimizer_reads_and_quantizing_is_refused():
+    optimizer, rate = optim.SGD(0.1), Tensor(0.5)
+    with Tape(rate) as tape:
+        optimizer.load_state_dict(optimizer.state_dict() | {"param_groups.0.learning_rate": rate})
+        with pytest.raises(zyxc.TapeError, match="quantize cannot be recorded"):
+            zyxc.quantize(nn.Linear(1, 1), [rate.reshape(1, 1)])
+        with pytest.raises(zyxc.TapeError, match="read a value"):
+            tape.freeze([])
 
 
 def test_reading_a_constant_or_showing_a_value_does_not_stop_a_freeze():

@@ -13,9 +13,9 @@ import numpy as np
 from zyxc.backends.devices import canonical_device
 from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph.dtypes import AnyDType, as_dtype
-from zyxc.nn.state import Parameter, conformed, require_keys, require_mapping
+from zyxc.nn.state import Parameter, conformed, kept, require_keys, require_mapping
 from zyxc.tensor.conversion import names_dtype
-from zyxc.tensor.handle import as_state, assign, node_of
+from zyxc.tensor.handle import assign, node_of
 from zyxc.tensor.recording import assume, set_assumed
 from zyxc.tensor.tensor import Tensor
 
@@ -95,7 +95,7 @@ class Module:
     def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
         """Hold `tensor` as state that is not trained, and is saved only if `persistent`."""
         if tensor is not None:
-            tensor = as_state(tensor) if isinstance(tensor, Tensor) else Parameter(tensor)
+            tensor = kept(tensor) if isinstance(tensor, Tensor) else Parameter(tensor)
         setattr(self, name, tensor)
         self._buffers = {**self._buffers, name: persistent}
 

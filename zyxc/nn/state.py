@@ -12,6 +12,7 @@ from zyxc.graph.memory import allocate
 from zyxc.graph.node import Shape, form
 from zyxc.graph.ops import Op
 from zyxc.tensor.handle import as_state, from_array, node_of, view_of
+from zyxc.tensor.recording import note_read, thread
 from zyxc.tensor.tensor import Tensor
 
 _NAMES_SHOWN = 8
@@ -25,7 +26,14 @@ class MismatchedKeys(FormatError, KeyError):
 
 def Parameter(data: Any, dtype: AnyDType | None = None, device: str | None = None) -> Tensor:
     """A copy of `data` that keeps what is assigned to it, even if it is made on an open tape."""
-    return as_state(Tensor(data, dtype, device))
+    return kept(Tensor(data, dtype, device))
+
+
+def kept(tensor: Tensor) -> Tensor:
+    """`tensor` as state. On an open tape that takes its value, which no replay computes again."""
+    if thread.open:
+        note_read(node_of(tensor), is_copy=True)
+    return as_state(tensor)
 
 
 def filled_state(value: float, shape: Shape, dtype: AnyDType, device: str | None = None) -> Tensor:

@@ -10,7 +10,6 @@ from zyxc.graph.dtypes import Array
 from zyxc.nn.arguments import require_between
 from zyxc.nn.state import require_keys, require_mapping
 from zyxc.optim.groups import RATE, Options
-from zyxc.tensor.handle import value_of
 from zyxc.tensor.tensor import Tensor
 
 MEMBERSHIP = "group_of_parameter"
@@ -68,4 +67,4 @@ def parsed(
 
 
 def _array(value: Any) -> Array:
-    return value_of(value if isinstance(value, Tensor) else Tensor(np.asarray(value)))
+    return (value if isinstance(value, Tensor) else Tensor(np.asarray(value))).numpy()

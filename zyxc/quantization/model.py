@@ -16,7 +16,7 @@ from zyxc.quantization.uses import use_in
 from zyxc.quantization.weight import Weight
 from zyxc.tensor.handle import as_state, assign, view_of, wrap
 from zyxc.tensor.outline import filled
-from zyxc.tensor.recording import Cell
+from zyxc.tensor.recording import Cell, thread
 from zyxc.tensor.tape import tensors_in
 from zyxc.tensor.tensor import Tensor
 
@@ -38,6 +38,8 @@ def quantize(model: Callable[..., Any], calibration: Any, *, skip: Any = ()) -> 
             f"quantize takes a module or a function in floats, got {type(model).__name__}; "
             "for a frozen tape, pass lambda *inputs: step.replay(inputs)"
         )
+    if thread.open:
+        raise TapeError("quantize cannot be recorded; call it before the tape opens, outside jit")
     skipped = set(map(id, _tensors_of(skip)))
     if not isinstance(model, Module):
         findings = enumerate(calibrated(model, calibration, skipped))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import gc
+import itertools
 import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeAlias, TypeVar, overload
 
 from zyxc.errors import DTypeError, ZyxcWarning
@@ -18,7 +19,14 @@ from zyxc.plan import Options
 from zyxc.tensor.frozen import FrozenTape
 from zyxc.tensor.handle import node_of, view_of
 from zyxc.tensor.lines import user_frame
-from zyxc.tensor.outline import Outline, filled, outline_of, outline_of_call, require_plain
+from zyxc.tensor.outline import (
+    Outline,
+    filled,
+    outline_of,
+    outline_of_call,
+    require_plain,
+    without_floats,
+)
 from zyxc.tensor.recording import Cell, Recording, thread
 from zyxc.tensor.trace import close
 
@@ -28,6 +36,11 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 _Arguments: TypeAlias = tuple[Outline, ...]
+
+_FORMS_KEPT = 128
+_VERSIONS_KEPT = 8  # of each form
+_FLOATS_EXPECTED = 8  # More forms that differ only in floats suggest a rate or a time.
+_clock = itertools.count()
 
 
 @overload
@@ -87,17 +100,25 @@ class _Version:
         return filled(self.result, self.frozen._run(inputs, written))
 
 
+@dataclass
+class _Form:
+    """The traces for one outline of the arguments, newest first."""
+
+    family: _Arguments  # the outline without its floats
+    versions: list[_Version] = field(default_factory=list)
+    is_set_up: bool = False  # Its last trace made state, and was used only once.
+    used_at: int = 0
+
+
 class Jitted(Generic[P, R]):
     """A function under `jit`."""
-
-    _VERSIONS_KEPT = 8
 
     def __init__(self, function: Callable[P, R], options: dict[str, Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function: Callable[..., R] = function
         self._options = options
-        self._versions: dict[_Arguments, list[_Version]] = {}
-        self._set_up: set[_Arguments] = set()  # whose last trace made state, and was used only once
+        self._forms: dict[_Arguments, _Form] = {}
+        self._reported: set[str] = set()
         # While it is traced, the function's state points at values that are yet to be rolled back.
         self._lock = fork_safe_lock()
 
@@ -112,17 +133,19 @@ class Jitted(Generic[P, R]):
             return self._called(arguments, given)
         with self._lock:
             try:
-                versions = self._versions.get(arguments, ())
+                form = self._forms.get(arguments)
             except TypeError as error:
                 raise DTypeError(
                     f"jit compiles once per value of each argument that is no tensor, but got an "
                     f"{error}; pass tensors, hashable values, or lists, tuples and dicts of them"
                 ) from None
-            for version in versions:
+            form = form or self._new_form(arguments)
+            form.used_at = next(_clock)
+            for version in form.versions:
                 if version.holds_for(tensors):
                     break
             else:
-                version = self._new_version(arguments, given)
+                version = self._new_version(form, arguments, given)
             result: R = version.call(given)
         return result
 
@@ -138,21 +161,56 @@ class Jitted(Generic[P, R]):
             )
         return result
 
-    def _new_version(self, arguments: _Arguments, tensors: list[Tensor]) -> _Version:
+    def _new_form(self, arguments: _Arguments) -> _Form:
+        forms, form = self._forms, _Form(tuple(map(without_floats, arguments)))
+        if sum(other.family == form.family for other in forms.values()) >= _FLOATS_EXPECTED:
+            self._report(
+                "is compiled anew for each value of a float among its arguments, and has now had "
+                f"more than {_FLOATS_EXPECTED}. If that float keeps changing, pass it as a tensor."
+            )
+        elif len(forms) >= _FORMS_KEPT:
+            self._report(
+                f"keeps only the {_FORMS_KEPT} forms of its arguments that it used last, and has "
+                "now had more. Pad inputs to fewer shapes, and pass numbers that vary as tensors."
+            )
+        if len(forms) >= _FORMS_KEPT:
+            del forms[min(forms.items(), key=lambda item: item[1].used_at)[0]]
+        forms[arguments] = form
+        return form
+
+    def _new_version(self, form: _Form, arguments: _Arguments, tensors: list[Tensor]) -> _Version:
         version, kept_tensors = self._trace(arguments, tensors)
-        if kept_tensors and arguments not in self._set_up:
+        holds_once = version.frozen._trace.holds_once
+        if (kept_tensors or holds_once) and not form.is_set_up:
             # What a first call makes and keeps is state to later calls, which need a new trace.
-            self._set_up.add(arguments)
+            form.is_set_up = True
+            return version
+        if holds_once:
+            self._report(
+                "makes a new parameter or buffer from its input, from state or from a random draw "
+                "each time, so it is traced on every call. Make that once, outside the function."
+            )
             return version
         if kept_tensors:
             _warn(
                 "keeps a new tensor on every call, which its replays cannot do. "
                 "Update the tensor that it keeps with assign(), or return the new one."
             )
-        self._set_up.discard(arguments)
-        older = self._versions.get(arguments, [])
-        self._versions[arguments] = [version, *older][: self._VERSIONS_KEPT]
+        if len(form.versions) == _VERSIONS_KEPT:
+            self._report(
+                f"has been traced more than {_VERSIONS_KEPT} times for the same form of its "
+                "arguments. Compute with a tensor that changes instead of reading its value, and "
+                "make a function for each set of parameters that an optimizer updates."
+            )
+        form.is_set_up = False
+        form.versions = [version, *form.versions][:_VERSIONS_KEPT]
         return version
+
+    def _report(self, waste: str) -> None:
+        """Warn once of tracing that is right but slow."""
+        if waste not in self._reported:
+            self._reported.add(waste)
+            _warn(waste)
 
     def _trace(self, arguments: _Arguments, tensors: list[Tensor]) -> tuple[_Version, bool]:
         """A version for this call, and whether tensors that the call made outlive it."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import enum
-from collections.abc import Iterable, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Outline: TypeAlias = tuple[str, Any, tuple["Outline", ...]]
 
 _EMPTY_DICT: Outline = "dict", (), ()
-_SEQUENCES = (list, tuple)
+_CONTAINERS = (list, tuple, dict)
 _PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, np.generic)
 
 
@@ -31,19 +31,22 @@ def outline_of(value: Any, tensors: dict[int, Tensor]) -> Outline:
         position = list(tensors).index(key) if key in tensors else len(tensors)
         tensors[key] = value
         return "tensor", (position, node.shape, node.dtype, node.device), ()
-    if isinstance(value, _SEQUENCES):
-        return "sequence", type(value), tuple([outline_of(item, tensors) for item in value])
-    if isinstance(value, dict):
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return "sequence", kind, tuple([outline_of(item, tensors) for item in value])
+    if kind is dict:
         return "dict", tuple(value), tuple([outline_of(item, tensors) for item in value.values()])
     if isinstance(value, np.ndarray):
         return outline_of(Handle._tensor_class(value), tensors)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return "dataclass", _Prototype(value, fields), (outline_of(fields, tensors),)
+    is_record = isinstance(value, _CONTAINERS) or dataclasses.is_dataclass(kind)
+    if is_record and not isinstance(value, enum.Enum):
+        factory = value.default_factory if isinstance(value, defaultdict) else None
+        parts = outline_of(_items(value), tensors), outline_of(_attributes(value), tensors)
+        return "instance", (kind, factory), parts
     # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but each traces differently.
     if isinstance(value, float | np.floating):
-        return "float", (type(value), float(value).hex()), ()
-    return "other", (type(value), value), ()
+        return "float", (kind, float(value).hex()), ()
+    return "other", (kind, value), ()
 
 
 def outline_of_call(
@@ -67,9 +70,13 @@ def filled(outline: Outline, tensors: Sequence[Tensor]) -> Any:
     items = [filled(part, tensors) for part in parts]
     if kind == "dict":
         return dict(zip(details, items, strict=True))
-    if kind == "dataclass":
-        return _with_fields(details.instance, items[0])
-    return details(*items) if hasattr(details, "_fields") else details(items)
+    return _instance(*details, *items) if kind == "instance" else details(items)
+
+
+def without_floats(outline: Outline) -> Outline:
+    """What is equal for outlines that differ only in Python's and NumPy's floats."""
+    kind, details, parts = outline
+    return kind, None if kind == "float" else details, tuple(map(without_floats, parts))
 
 
 def require_plain(outline: Outline, source: str = "a function under jit") -> None:
@@ -84,21 +91,42 @@ def require_plain(outline: Outline, source: str = "a function under jit") -> Non
         require_plain(part, source)
 
 
-class _Prototype:
-    """A dataclass instance that compares by its class, since its fields are outlined apart."""
+def _items(instance: Any) -> Any:
+    """What `instance` stores as a dict, a list or a tuple, whichever methods it overrides."""
+    base: Any
+    for base in (OrderedDict, dict):
+        if isinstance(instance, base):
+            return dict(base.items(instance))
+    for base in (list, tuple):
+        if isinstance(instance, base):
+            return list(base.__iter__(instance))
+    return None
 
-    def __init__(self, instance: Any, fields: Iterable[str]) -> None:
-        self.instance = _with_fields(instance, dict.fromkeys(fields))
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Prototype) and type(other.instance) is type(self.instance)
-
-    def __hash__(self) -> int:
-        return hash(type(self.instance))
+def _attributes(instance: Any) -> dict[str, Any]:
+    state: Any = object.__getstate__(instance)
+    in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
+    return {**(in_dict or {}), **(in_slots or {})}
 
 
-def _with_fields(instance: Any, fields: dict[str, Any]) -> Any:
-    instance = copy.copy(instance)
-    for name, value in fields.items():
+def _instance(kind: Any, factory: Any, items: Any, attributes: dict[str, Any]) -> Any:
+    """Made without its constructor, which may take other arguments or change them."""
+    if issubclass(kind, tuple):
+        try:
+            instance: Any = tuple.__new__(kind, items)
+        except TypeError:  # The class is written in C.
+            instance = kind(items)
+    elif issubclass(kind, list):
+        list.extend(instance := list.__new__(kind), items)
+    elif issubclass(kind, dict):
+        base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
+        instance = base.__new__(kind)
+        for key, item in items.items():
+            base.__setitem__(instance, key, item)
+    else:
+        instance = kind.__new__(kind)
+    if factory is not None:
+        instance.default_factory = factory
+    for name, value in attributes.items():
         object.__setattr__(instance, name, value)
     return instance

@@ -45,6 +45,7 @@ class Read(NamedTuple):
     node: Node
     file: str
     line: int
+    is_copy: bool  # It only became the first value of a parameter or a buffer.
 
 
 class _Assumption(NamedTuple):
@@ -265,10 +266,10 @@ def note_collective(node: Node) -> Node:
     return node
 
 
-def note_read(node: Node) -> None:
+def note_read(node: Node, is_copy: bool = False) -> None:
     frame = user_frame()
     for recording in thread.open:
-        recording.reads.append(Read(node, frame.f_code.co_filename, frame.f_lineno))
+        recording.reads.append(Read(node, frame.f_code.co_filename, frame.f_lineno, is_copy))
 
 
 def assume(owner: object, name: str) -> None:

@@ -13,7 +13,8 @@ from zyxc.graph.node import Node, ancestors, form, substitute
 from zyxc.graph.origin import Origin
 from zyxc.graph.program import Program
 from zyxc.tensor.handle import view_of
-from zyxc.tensor.recording import Cell, Recording
+from zyxc.tensor.random import is_draw_count
+from zyxc.tensor.recording import Cell, Read, Recording
 
 
 @dataclass
@@ -35,6 +36,8 @@ class Trace:
     # The last output is no caller's: it says that F16 overflowed, and so nothing was assigned.
     may_skip: bool = field(default=False, kw_only=True)
     collectives: Sequence[Node] = field(default=(), kw_only=True)  # read by a result or not
+    # A parameter or a buffer was made from a value that the next call would not share.
+    holds_once: bool = field(default=False, kw_only=True)
 
     @property
     def input_count(self) -> int:
@@ -104,16 +107,15 @@ def close(
         return list(filter(is_leaf, ancestors(roots, is_leaf)))
 
     entered = {node: cell for node, cell in recording.entered().items() if node not in local}
-    looked_at = []
-    for node, file, line in recording.reads:
-        sources = leaves_of([node])
-        if not varying.isdisjoint(sources):
-            raise TapeError(
-                f"freeze: {file}:{line} read a value that depends on an input or on assigned "
-                "state, and a replay could not repeat what Python did with it. Make the value an "
-                "output and read it after the replay, or branch with Tensor.where.\n"
-                f"    {linecache.getline(file, line).strip()}".rstrip()
-            )
+    looked_at, holds_once = [], False
+    for read in recording.reads:
+        sources = leaves_of([read.node])
+        if changing := varying.intersection(sources):
+            # A layer that is built on the tape draws its weights once, and jit can trace again.
+            is_drawn = all(is_draw_count(state.get(source)) for source in changing)
+            if not (read.is_copy and (is_drawn or recording.returned is not None)):
+                raise _unrepeatable(read)
+            holds_once = True
         looked_at += [entered[source] for source in sources if source in entered]
 
     if recording.is_open and any(node.value is not None for node in recording.collectives):
@@ -148,11 +150,26 @@ def close(
             and seen in ancestors([_final(recording, cell)], recording.is_boundary)
         ],
         looked_at=looked_at,
+        holds_once=holds_once,
         device=next((node.device for node in results if node.device), None),
         origins=list(zip(copies[len(roots) :], origins.values(), strict=True)),
         collectives=copies[len(results) : len(roots)],
         replaced=[stand_ins[seen].attr if seen in input_nodes else None for seen in local],
     )
+
+
+def _unrepeatable(read: Read) -> TapeError:
+    fault = (
+        "made a parameter or a buffer from a value that depends on an input or on assigned state, "
+        "and a replay could not make it again. Make it before the tape opens, and assign() to it "
+        "on the tape if it is to follow that value."
+        if read.is_copy
+        else "read a value that depends on an input or on assigned state, and a replay could not "
+        "repeat what Python did with it. Make the value an output and read it after the replay, "
+        "or branch with Tensor.where."
+    )
+    text = linecache.getline(read.file, read.line).strip()
+    return TapeError(f"freeze: {read.file}:{read.line} {fault}\n    {text}".rstrip())
 
 
 def _final(recording: Recording, cell: Cell) -> Node:
