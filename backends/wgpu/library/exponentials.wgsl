@@ -45,7 +45,8 @@ fn near_one_T(x: T) -> vec2<T> {
 fn log_near_one_T(m: T) -> T {
   let f = hidden_T(m - 1.0);
   let s = f / (m + 1.0);
-  return hidden_T(f - hidden_T(s * (f - s * s * log_series_T(s * s))));
+  let bend = s * s * (2.0 / 3.0 + s * s * log_series_T(s * s));
+  return hidden_T(f - hidden_T(s * (f - bend)));
 }
 
 // `found` if x is positive and finite, and else what any logarithm of x is.
@@ -78,6 +79,16 @@ fn log1p_T(x: T) -> T {
   return select(log_edges_T(log_T(sum) + correction, sum), x, eq_T(sum, 1.0));
 }
 
+// 2/3 (high + low)^3 as (high, low), where each `high` is an upper half. Rounded to one float, its
+// error would be multiplied by the exponent of a power.
+fn long_cubic_term_T(high: T, low: T) -> vec2<T> {
+  let square = hidden_T(high * high);
+  let cube = hidden_T(upper_T(square) * high);
+  let cube_low = hidden_T(square - upper_T(square)) * high + 3.0 * high * low * (high + low);
+  let term = upper_T(cube * (2.0 / 3.0));
+  return vec2<T>(term, hidden_T((hidden_T(cube - 1.5 * term) + cube_low) * (2.0 / 3.0)));
+}
+
 // log |x| as (high, low), with more digits than one float has. `high` is an upper half.
 fn long_log_T(x: T) -> vec2<T> {
   let parts = near_one_T(x);
@@ -86,10 +97,12 @@ fn long_log_T(x: T) -> vec2<T> {
   let s = above / below;
   let below_low = hidden_T(parts.x - hidden_T(upper_T(below) - 1.0));
   let s_low = (hidden_T(above - upper_T(s) * upper_T(below)) - upper_T(s) * below_low) / below;
-  let tail = hidden_T(2.0 * s_low + s * s * s * log_series_T(s * s) + parts.y * LN2_LOW);
-  let high = upper_T(parts.y * LN2_HIGH + 2.0 * upper_T(s) + tail);
+  let cubic = long_cubic_term_T(upper_T(s), s_low);
+  let higher_terms = s * s * s * s * s * log_series_T(s * s);
+  let tail = hidden_T(2.0 * s_low + cubic.y + higher_terms + parts.y * LN2_LOW);
+  let high = upper_T(parts.y * LN2_HIGH + 2.0 * upper_T(s) + cubic.x + tail);
   let rest = hidden_T(hidden_T(parts.y * LN2_HIGH - high) + 2.0 * upper_T(s));
-  return vec2<T>(high, hidden_T(rest + tail));
+  return vec2<T>(high, hidden_T(hidden_T(rest + cubic.x) + tail));
 }
 
 fn pow_T(x: T, y: T) -> T {

@@ -28,7 +28,7 @@ def _erf_coefficient(k: int) -> float:
 # All but erf leave out the function's first terms, which the caller adds last.
 _TAYLOR = {
     "exp": _Taylor(lambda k: 1 / math.factorial(k + 2), math.log(2) / 2),
-    "log": _Taylor(lambda k: 2 / (2 * k + 3), (3 - math.sqrt(8)) ** 2),
+    "log": _Taylor(lambda k: 2 / (2 * k + 5), (3 - math.sqrt(8)) ** 2),
     "sin": _Taylor(lambda k: (k % 2 * 2 - 1) / math.factorial(2 * k + 3), (math.pi / 4) ** 2),
     "cos": _Taylor(lambda k: (k % 2 * 2 - 1) / math.factorial(2 * k + 2), (math.pi / 4) ** 2),
     "atan": _Taylor(lambda k: (k % 2 * 2 - 1) / (2 * k + 3), math.tan(math.pi / 8) ** 2),

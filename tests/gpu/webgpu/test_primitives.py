@@ -21,7 +21,7 @@ from zyxc.tune.tunable import Generated
 RESULTS_PER_KERNEL = 6
 WIDE_INTEGERS = (DType.I64, DType.U64)
 EXACT = [Op.NEG, Op.ABS, Op.FLOOR, Op.CEIL, Op.ROUND, Op.TRUNC, Op.REM, Op.MAX, Op.MIN]
-ULPS = {Op.POW: 8, Op.ERFC: 12}  # and 4 for the other functions
+ULPS = {Op.ERFC: 12}  # and 4 for the other functions
 
 
 @pytest.fixture(params=[DType.F32, DType.F64], ids=str)
@@ -109,6 +109,13 @@ def test_functions_are_within_a_few_ulp(native_float):
         assert_same(found[~is_plain], wanted[~is_plain], op)
         ulps = abs(found - wanted)[is_plain] / np.spacing(abs(wanted[is_plain]))
         assert ulps.max() <= ULPS.get(op, 4), op
+
+
+def test_a_large_exponent_does_not_magnify_the_rounding_of_a_logarithm(native_float):
+    bases = np.linspace(0.6, 1.5, 2000, dtype=native_float.numpy)
+    powers = np.log(np.finfo(bases.dtype).max) / np.log(bases) * np.resize([0.97, -0.97], 2000)
+    found, wanted = next(both_ways(applied([Op.POW]), [bases, powers.astype(bases.dtype)]))
+    assert (abs(found - wanted) / np.spacing(wanted)).max() <= 4
 
 
 def test_exact_operations_on_floats(native_float):
