@@ -103,7 +103,7 @@ def _measure(name, options):
     loss = Tensor(together(batches[-rank]))  # Every rank now has the same batch.
     if distributed.all_reduce([loss], "max")[0].item() != loss.item():
         raise AssertionError(f"the ranks' copies of {name} have drifted apart")
-    return shared.plan, *map(statistics.median, zip(*rounds, strict=True))
+    return shared._plan, *map(statistics.median, zip(*rounds, strict=True))
 
 
 def main():

@@ -46,6 +46,10 @@ else:
             return importlib.import_module("zyxc.onnx")
         raise AttributeError(f"module 'zyxc' has no attribute {name!r}")
 
+    def __dir__():
+        """Completion offers the public names, and not every package that has been imported."""
+        return [*__all__, *(name for name in globals() if name.startswith("__"))]
+
 
 __all__ = [
     "BackendError",

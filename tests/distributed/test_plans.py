@@ -33,7 +33,7 @@ def test_each_bucket_is_sent_before_the_next_layers_backward_pass(dtype):
     layers = [each for _ in range(3) for each in (nn.Linear(384, 384), nn.Tanh())]
     model = nn.Sequential(nn.Dropout(0.1), nn.BatchNorm1d(384, affine=False), *layers).to(dtype)
     x = Tensor.ones(8, 384).to(dtype).realize()
-    plan = frozen(model, optim.SGD(0.1), x, np.zeros(8, int), device="c").plan
+    plan = frozen(model, optim.SGD(0.1), x, np.zeros(8, int), device="c")._plan
     marks = {"all_reduce": "s", "contract": "p"}
     order = "".join(marks.get(op, "") for kernel in plan.kernels for op in kernel.ops)
     assert order.count("s") == 3 and "ss" not in order

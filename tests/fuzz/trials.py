@@ -44,7 +44,7 @@ class Trial:
             tape.extend(graph.state)
             options = {"disable": case.disable, "precision": case.precision}
             self._frozen = tape.freeze(graph.outputs(), graph.inputs, device=device, **options)
-        self.plan, self._program = self._frozen.plan, self._frozen._trace.program()
+        self.plan, self._program = self._frozen._plan, self._frozen._trace.program()
 
     def run(self):
         """The interpreter starts each replay from the device's state, so errors do not add up."""

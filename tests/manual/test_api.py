@@ -49,12 +49,16 @@ def test_a_module_lists_its_exports(module):
     assert sorted(LISTED[module]) == sorted(EXPORTS[module])
 
 
+def test_completion_offers_only_what_is_exported():
+    assert members(zyxc) == set(zyxc.__all__)
+
+
 def test_tapes_list_their_members():
     x = zyxc.Tensor([1.0])
     with zyxc.Tape(x) as tape:
         frozen = tape.freeze([x + 1], device="reference")
     assert set(LISTED["zyxc.Tape"]) == members(tape)
-    assert set(LISTED["zyxc.FrozenTape"]) == members(frozen)
+    assert set(LISTED["zyxc.FrozenTape"]) == members(frozen) | members(frozen.plan)
 
 
 def test_every_member_of_a_tensor_is_listed_here_or_among_the_ops():

@@ -68,10 +68,10 @@ def test_writing_a_row_of_state_leaves_the_others_alone(written, sweeps):
         step.replay([Tensor([row]), rows])
         expected = written(expected, Tensor([row]), rows)
         np.testing.assert_array_equal(table.numpy(), expected.numpy())
-    places = step.plan.executable.places
+    places = step._plan.executable.places
     on_table = [
         each
-        for each in step.plan.executable.steps
+        for each in step._plan.executable.steps
         if any(places[buffer].form.shape == table.shape for buffer in each.touched)
     ]
     assert len(on_table) <= 1 + sweeps

@@ -8,8 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from zyxc.plan import Plan
 from zyxc.plan import plan as plans
+from zyxc.plan.plan import PublicPlan
 from zyxc.tune.progress import Progress, listening
 
 _PLAIN_WIDTH = 120
@@ -53,7 +53,7 @@ def search_progress(console: Console) -> Iterator[None]:
         yield
 
 
-def show_plan(console: Console, plan: Plan) -> None:
+def show_plan(console: Console, plan: PublicPlan) -> None:
     """List a plan's kernels, then its time beside that of the greedy plan."""
     table = Table(
         Column("kernel", no_wrap=True),
@@ -88,7 +88,7 @@ def printable(text: str) -> str:
     return _in_ascii(text).encode("unicode_escape").decode()
 
 
-def plan_summary(plan: Plan) -> str:
+def plan_summary(plan: PublicPlan) -> str:
     summary = f"Plan: {duration(plan.seconds)} {plans.provenance(plan.measured)}"
     if plan.greedy_seconds is not None:
         summary += f"; greedy plan: {duration(plan.greedy_seconds)}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict
 
 from zyxc.backends.executable import Executable
@@ -39,7 +39,9 @@ class Basis(TypedDict):
 
 
 @dataclass(frozen=True)
-class Plan:
+class PublicPlan:
+    """What users see of a plan."""
+
     device: str
     kernels: tuple[PlannedKernel, ...]  # what a replay runs, in order
     setup: tuple[PlannedKernel, ...]  # what runs only after a tensor that it reads was assigned
@@ -49,11 +51,18 @@ class Plan:
     measured: bool  # whether those two were timed whole, or else summed over their kernels
     notes: tuple[str, ...]  # how the plan was found, and every fallback
     trials: int = 0  # schedules that this freeze tried on the device
+
+
+@dataclass(frozen=True)
+class Plan(PublicPlan):
     basis: Basis | None = field(default=None, kw_only=True, repr=False, compare=False)
     account: str = field(default="", repr=False, compare=False)  # see `plan.account`
     runner: Callable[[], Runner] = field(kw_only=True, repr=False, compare=False)
     # What `runner` loads. The reference backend has none.
     executable: Executable | None = field(default=None, kw_only=True, repr=False, compare=False)
+
+    def public(self) -> PublicPlan:
+        return PublicPlan(**{each.name: getattr(self, each.name) for each in fields(PublicPlan)})
 
     def explain(self) -> str:
         how = "measured" if self.measured else "estimated"

@@ -20,7 +20,7 @@ from zyxc.graph.memory import Contents, copied
 from zyxc.graph.node import Node, form, substitute
 from zyxc.interrupts import uninterrupted
 from zyxc.locks import fork_safe_lock
-from zyxc.plan import Options, Plan, plan_for
+from zyxc.plan import Options, plan_for
 from zyxc.tensor import eager, tapefile
 from zyxc.tensor.handle import Handle, assign, node_of, view_of
 from zyxc.tensor.precision import in_precision
@@ -47,10 +47,11 @@ class FrozenTape:
         if resolved.precision:
             trace = in_precision(trace, resolved.precision)
         note_request(trace, resolved)
-        self.plan: Plan = plan_for(trace.program(), resolved)
+        self._plan = plan_for(trace.program(), resolved)
+        self.plan = self._plan.public()
         self._trace = trace
         self._options = resolved
-        self._runner = self.plan.runner()
+        self._runner = self._plan.runner()
         self._device = placed and resolved.device
         self._inputs = trace.placeholders[: trace.input_count]
         outputs = trace.results[: trace.output_count + len(trace.written)]
@@ -62,15 +63,15 @@ class FrozenTape:
         self._state: list[Node | None] = [None] * len(trace.state)
         self._lock = fork_safe_lock()
         # C changes all the state in one native call. Elsewhere, Ctrl-C could come between changes.
-        self._is_atomic = not trace.written and self.plan.device == "c"
+        self._is_atomic = not trace.written and self._plan.device == "c"
 
     def explain(self) -> str:
         """The plan, kernel by kernel, and how it was chosen."""
-        return self.plan.explain()
+        return self._plan.explain()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph, the present state and the plan for `zyxc.load`, wholly or not at all."""
-        trace, basis = self._trace, self.plan.basis
+        trace, basis = self._trace, self._plan.basis
         cells = [*trace.state, *trace.held]
         with eager.state_lock:
             nodes = list(map(_current_node, cells))  # No replay overwrites a node that is held.
@@ -90,7 +91,7 @@ class FrozenTape:
         from zyxc.report import findings, page  # Templates are slow to import.
 
         program = self._trace.program()
-        return page.framed(findings.Findings(program, self._options, self.plan, "Frozen tape"))
+        return page.framed(findings.Findings(program, self._options, self._plan, "Frozen tape"))
 
     def replay(self, inputs: Sequence[Tensor | Array] = ()) -> list[Tensor]:
         """Run the step on new inputs, advance its state, and return its outputs."""

@@ -71,7 +71,7 @@ def test_a_module_that_cannot_run_is_named(kernel, reason):
 @pytest.mark.parametrize("without", [(), ["timestamp-query"]])
 def test_either_clock_times_kernels(restrict, without):
     has_clock = "timestamp-query" in restrict(without).features
-    runner = freeze(lambda _, x: [x.exp()], ARRAYS).plan.runner()
+    runner = freeze(lambda _, x: [x.exp()], ARRAYS)._plan.runner()
     runner.bind(0, *ARRAYS)
     assert 0 < runner.time([], 3) < 60
     assert ("host's clock" in backend_for("wgpu", settings.current()).description) != has_clock

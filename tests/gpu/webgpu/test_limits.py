@@ -102,7 +102,7 @@ def test_an_update_may_keep_the_start_of_a_tensor(kept):
 def test_groups_spill_into_a_second_dimension(restrict):
     restrict(groups_across=7)
     frozen = assert_like_the_reference(lambda x: [x.softmax(-1)], normal((1013, 70)))
-    (code,) = frozen.plan.executable.codes
+    (code,) = frozen._plan.executable.codes
     assert max(code.groups) <= 7 < code.groups[0] * code.groups[1]
 
 
