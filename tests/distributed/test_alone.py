@@ -52,17 +52,19 @@ def test_what_a_job_would_refuse_is_refused_alone_too():
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [
-        ({"PMI_SIZE": "8", "MPI_LOCALNRANKS": "4"}, (8, 4)),
-        ({"OMPI_COMM_WORLD_SIZE": "6", "OMPI_COMM_WORLD_LOCAL_SIZE": "3"}, (6, 3)),
-        ({"SLURM_STEP_NUM_TASKS": "11", "SLURM_STEP_TASKS_PER_NODE": "4(x2),3"}, (11, 4)),
-        ({"SLURM_NTASKS": "4"}, (1, 1)),
-        ({"PMI_SIZE": "many"}, (1, 1)),
+        ({"PMI_SIZE": "8", "MPI_LOCALNRANKS": "4", "PMI_RANK": "5"}, (8, 4, 5)),
+        ({"OMPI_COMM_WORLD_SIZE": "6", "OMPI_COMM_WORLD_LOCAL_SIZE": "3"}, (6, 3, 0)),
+        ({"OMPI_COMM_WORLD_SIZE": "6", "OMPI_COMM_WORLD_RANK": "2"}, (6, 1, 2)),
+        ({"SLURM_STEP_NUM_TASKS": "11", "SLURM_STEP_TASKS_PER_NODE": "4(x2),3"}, (11, 4, 0)),
+        ({"SLURM_NTASKS": "4", "SLURM_PROCID": "3"}, (1, 1, 0)),
+        ({"PMI_SIZE": "many"}, (1, 1, 0)),
     ],
 )
 def test_launchers(monkeypatch, variables, expected):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert launch()[:2] == expected
+    job = launch()
+    assert (job.ranks, job.ranks_on_host, job.rank) == expected
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,34 @@ def test_train_prints_once_what_one_process_would():
     assert list(map(float, found)) == pytest.approx(list(map(float, expected)), rel=2e-3)
 
 
+SUMMING = """
+import os, sys, zyxc
+if os.environ["PMI_RANK"] in sys.argv[1:]:
+    sys.exit("no data here")
+zyxc.jit(zyxc.distributed.all_reduce)([zyxc.Tensor.ones(3)])
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    (tmp_path / "summing.py").write_text(SUMMING)
+    return tmp_path / "summing.py"
+
+
+@pytest.mark.parametrize(
+    ("command", "line"), [(["tune", "--budget", "1"], "After "), (["explain"], "Plan for c")]
+)
+def test_one_rank_reports_on_a_script(script, command, line):
+    job = mpiexec(2, "-m", "zyxc", *command, script)
+    assert job.returncode == 0, job.stderr
+    assert job.stdout.count(line) == 1
+
+
+def test_a_command_that_fails_on_one_rank_before_it_joins_ends_the_job(script):
+    job = mpiexec(2, "-m", "zyxc", "explain", script, "1")
+    assert job.returncode != 0 and "exited with 'no data here'" in job.stderr
+
+
 def test_the_manuals_example_runs_on_two_ranks():
     job = mpiexec(2, "-c", code_of("docs/scaling.md"), ZYXC_BACKEND="reference")
     assert job.returncode == 0, job.stderr

@@ -16,6 +16,7 @@ from zyxc.cli.run import run
 from zyxc.cli.train import train
 from zyxc.cli.tune import tune
 from zyxc.errors import ZyxcError
+from zyxc.ranks.world import end_job_unless_joined
 from zyxc.tune.farm.passwords import without_passwords
 
 # Typer does not export it, and keeps it in a different package from one release to the next.
@@ -59,6 +60,7 @@ def _status_of(arguments: list[str]) -> int:
         _report("error", error)
     except MemoryError as error:
         _report("error", f"out of memory. {error}")
+    end_job_unless_joined()
     return 1
 
 

@@ -8,6 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from zyxc.launcher import launch
 from zyxc.plan import plan as plans
 from zyxc.plan.plan import PublicPlan
 from zyxc.tune.progress import Progress, listening
@@ -22,6 +23,11 @@ def open_console() -> Console:
     if not console.is_terminal:
         console.width = _PLAIN_WIDTH
     return console
+
+
+def speaks_for_job() -> bool:
+    """Of the processes that a launcher started, only the first shows what all have found."""
+    return launch().rank == 0
 
 
 def duration(seconds: float) -> str:

@@ -40,11 +40,14 @@ def explain(
     """Show each plan of a script, a saved tape or an ONNX model, and how it was chosen."""
     if tune is not None:
         tune = Options.resolve(tune=tune).tune
-    if html:  # The script may run for long, and may change the working folder.
+    if html and display.speaks_for_job():
+        # The script may run for long, and may change the working folder.
         html = _checked(html.resolve(), target)
     feeds = Feeds(inputs, dimensions)
     with noting_every_tape():
         freezes = freezes_of(target, arguments or (), tune=tune, limit=limit, feeds=feeds)
+    if not display.speaks_for_job():
+        return
     plans = [Findings(each.program, each.options, each.plan, each.place) for each in freezes]
     if html is None:
         print("\n\n".join(map(text, plans)))

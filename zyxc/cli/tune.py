@@ -46,6 +46,7 @@ def tune(
     if (storage is None) != (study is None):
         raise BadParameter("--storage and --study go together.")
     console, feeds = display.open_console(), Feeds(inputs, dimensions)
+    console.quiet = not display.speaks_for_job()
     try:
         if storage is None or study is None:
             _tune_all(console, _tunable(console, target, arguments or (), limit, feeds), budget)

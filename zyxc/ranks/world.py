@@ -73,6 +73,12 @@ def end_job_on_uncaught_errors() -> None:
         sys.excepthook = hook
 
 
+def end_job_unless_joined() -> None:
+    """For a process that is about to fail. Only if it has joined would the others hear of that."""
+    if not _joined and launch().ranks > 1:
+        _end_job()
+
+
 def _end_job() -> None:
     _flush()
     time.sleep(_FORWARDING_SECONDS)
