@@ -208,3 +208,55 @@ def test_all_that_is_unsupported_is_in_one_message():
 def test_an_op_is_refused_in_an_opset_that_the_table_lacks(op_type, opset, message):
     with pytest.raises(UnsupportedError, match=message):
         zyxc.onnx.load(of_one_node(op_type, opset, [np.ones(2, np.float32)] * 2)[0])
+
+
+SEEDED = "f (float[2] x{}) => (float[2] y) {{ {} y = Dropout<seed=1>(x, ratio, on) }}"
+HALF, ON = np.array(0.5, np.float32), np.array(True)
+CUBE = "f (float[{0}] x) => (float[{0}] y) {{ y = {1} }}"
+FILTER = floats(1, 1, 1, 1, 1, 1)
+MIXING = """f (float[{0}, 2, 4] x, float[2, 1, 2] w) => (float[{0}, 2, 4] y) {{
+    y = CausalConvWithState<activation="sway">(x, w)
+}}"""
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (parsed(SEEDED.format("", ""), ratio=HALF, on=ON), "Dropout with a seed"),
+        (parsed(SEEDED.format("", "on = Constant<value=bool {1}>()"), ratio=HALF), "a seed"),
+        (parsed(CUBE.format("", "Conv(x, w)"), w=FILTER), "Conv with 4 spatial axes"),
+        (parsed(CUBE.format("", "Conv<strides=[1, 1, 1, 1]>(x, x)")), "4 spatial axes"),
+        (parsed(CUBE.format("n, c, a, b, d, e", "ConvTranspose(x, x)")), "4 spatial axes"),
+        (parsed(CUBE.format("", "ConvInteger(x, w)"), w=FILTER.astype("i1")), "4 spatial axes"),
+        (parsed(MIXING.format(1), opset=29), "CausalConvWithState with activation='sway'"),
+    ],
+)
+def test_what_constants_and_declared_types_rule_out_is_refused_at_load(model, message):
+    with pytest.raises(UnsupportedError, match=message):
+        zyxc.onnx.load(model)
+
+
+@pytest.mark.parametrize(
+    ("model", "inputs", "message"),
+    [
+        (parsed(SEEDED.format(", bool on", ""), ratio=HALF), [floats(2), ON], "its seed"),
+        (parsed(CUBE.format("", "Conv(x, x)")), [FILTER], "1 to 3 spatial axes"),
+        (parsed(MIXING.format("n"), opset=29), [floats(1, 2, 4), floats(2, 1, 2)], "no definition"),
+    ],
+)
+def test_what_only_inputs_rule_out_is_refused_by_the_call(model, inputs, message):
+    loaded = zyxc.onnx.load(model)
+    with pytest.raises(UnsupportedError, match=message):
+        loaded(*inputs)
+
+
+@pytest.mark.parametrize(("ratio", "on"), [(HALF, ~ON), (HALF * 0, ON)])
+def test_a_seed_on_a_dropout_that_drops_nothing_is_allowed(ratio, on):
+    model = zyxc.onnx.load(parsed(SEEDED.format("", ""), ratio=ratio, on=on))
+    assert model([1, 2])[0].tolist() == [1, 2]
+
+
+def test_a_function_that_onnx_finds_invalid_is_a_format_error():
+    model, feeds = of_one_node("Pack", 29, [np.zeros(8, np.uint8)], bits=77)
+    with pytest.raises(FormatError, match=r"Pack node .* bits must be between"):
+        zyxc.onnx.load(model)(**feeds)

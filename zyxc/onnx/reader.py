@@ -18,12 +18,13 @@ from onnx.defs import OpSchema
 from zyxc.errors import FormatError
 from zyxc.graph.dtypes import DType
 from zyxc.onnx import files, schemas
+from zyxc.onnx.foresight import foresee
 from zyxc.onnx.graph import Graph, Step
 from zyxc.onnx.idioms import with_idioms
 from zyxc.onnx.ops import OPERATORS
 from zyxc.onnx.ports import Port, port_of
 from zyxc.onnx.refusals import Refusals
-from zyxc.onnx.table import NEWEST_OPSET, Operator
+from zyxc.onnx.table import NEWEST_OPSET, Foreseen, Operator
 from zyxc.onnx.values import DTYPES, Value, constant, type_name
 
 
@@ -64,6 +65,10 @@ class _Reader:
             [port_of(info, self.refusals) for info in infos]
             for infos in (graph.input, graph.output)
         )
+        declared = [port_of(info, Refusals()) for info in graph.value_info]
+        known: dict[str, Foreseen] = {port.name: port for port in (*declared, *outputs)}
+        # An initializer that is also an input is only a default.
+        foresee(steps, known | constants | {port.name: port for port in inputs}, self.refusals)
         return Graph(inputs, outputs, constants, steps)
 
     def _steps(self, nodes: Iterable[NodeProto]) -> list[Step]:
@@ -170,8 +175,6 @@ class _Reader:
                 for item in value if isinstance(value, list) else [value]:
                     if item not in choices:
                         self.refusals.add(f"{step.op_type} with {name}={item!r}")
-        if operator.objection and (mix := operator.objection(step.attributes)):
-            self.refusals.add(f"{step.op_type} with {mix}")
         if "output_count" in operator.hints:
             step.attributes["output_count"] = len(step.outputs)
 
@@ -190,6 +193,7 @@ class _Reader:
         opsets = {**self.opsets, **schemas.opsets_of(function.opset_import)}
         reader = dataclasses.replace(self, opsets=opsets, arguments=arguments)
         steps = reader._steps(function.node)
+        foresee(steps, {}, self.refusals)
         # A definition leaves out the optional outputs that its node does not ask for.
         made = {*function.input, *(name for step in steps for name in step.outputs)}
         absent: dict[str, Any] = {name: None for name in function.output if name not in made}

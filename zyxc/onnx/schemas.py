@@ -7,6 +7,7 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, FunctionProto, OperatorSetIdProto, TypeProto, helper
 from onnx.defs import OpSchema
+from onnx.shape_inference import InferenceError
 
 from zyxc.errors import FormatError
 from zyxc.onnx.graph import Step
@@ -92,11 +93,11 @@ def definition_for(
     node.attribute.extend(attributes)
     types = [_type_of(value).SerializeToString() for value in inputs]
     version = _nearest(schema.context_dependent_function_opset_versions, opset)
-    function = FunctionProto.FromString(
-        schema.get_context_dependent_function_with_opset_version(
-            version, node.SerializeToString(), types
-        )
-    )
+    define = schema.get_context_dependent_function_with_opset_version
+    try:
+        function = FunctionProto.FromString(define(version, node.SerializeToString(), types))
+    except InferenceError as error:
+        raise FormatError(f"ONNX finds it invalid: {error}") from None
     if not function.output:
         raise UnsupportedError(f"ONNX has no definition for it with {step.attributes}")
     return function

@@ -15,17 +15,20 @@ import inspect
 import operator
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from zyxc.graph.dtypes import Array
-from zyxc.onnx.values import as_array, as_tensor
+from zyxc.onnx.ports import Port
+from zyxc.onnx.values import Value, as_array, as_tensor
 from zyxc.tensor.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
-# Names the mix of attributes that is not supported, if a node has it.
-Objection: TypeAlias = Callable[[Mapping[str, Any]], str | None]
+# An input as it is known at load: a constant, what the file declares of it, or None if left out.
+Foreseen: TypeAlias = Value | Port | None
+# Names the mix of attributes and inputs that is not supported, if a node has it.
+Objection: TypeAlias = Callable[[Mapping[str, Any], Sequence[Foreseen]], str | None]
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29  # whose specification the table has been checked against

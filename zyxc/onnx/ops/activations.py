@@ -1,13 +1,15 @@
 """Activations that take attributes, softmax and dropout."""
 
 import math
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
 
 from zyxc.graph.dtypes import DType
 from zyxc.onnx.ops.axes import along, normalized
 from zyxc.onnx.refusals import UnsupportedError
-from zyxc.onnx.table import op
+from zyxc.onnx.table import Foreseen, op
 from zyxc.tensor.handle import with_gradient
 from zyxc.tensor.tensor import Tensor
 
@@ -105,7 +107,18 @@ _enter_softmax("LogSoftmax", lambda x, axis: log_softmax_over(x, [axis]))
 _enter_softmax("Hardmax", _hardmax)
 
 
-@op("Dropout", folds=False)
+def _seeded_draw(attributes: Mapping[str, Any], inputs: Sequence[Foreseen]) -> str | None:
+    """Exporters leave a seed on a dropout that is switched off, where it does no harm."""
+    _, ratio, is_training, *_ = *inputs, None, None
+    drops = _is_surely_nonzero(is_training) and (ratio is None or _is_surely_nonzero(ratio))
+    return "a seed, in training" if drops and "seed" in attributes else None
+
+
+def _is_surely_nonzero(value: Foreseen) -> bool:
+    return isinstance(value, np.ndarray) and bool(value.any())
+
+
+@op("Dropout", folds=False, objection=_seeded_draw)
 def dropout(
     x: Tensor,
     ratio: float | None = None,

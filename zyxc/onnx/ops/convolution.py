@@ -1,7 +1,7 @@
 """Convolution and its transpose."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from zyxc.onnx.ops.axes import along, padded
 from zyxc.onnx.ops.windows import AutoPad, spatial_axes
 from zyxc.onnx.refusals import UnsupportedError
-from zyxc.onnx.table import op
+from zyxc.onnx.table import Foreseen, op
 from zyxc.tensor.tensor import Tensor
 
 
@@ -19,12 +19,13 @@ def _for_rank(x: Tensor, *functions: Callable[..., Tensor]) -> Callable[..., Ten
     return functions[x.ndim - 3]
 
 
-def _too_many_axes(attributes: Mapping[str, Any]) -> str | None:
-    rank = len(attributes.get("kernel_shape") or ())
+def too_many_axes(attributes: Mapping[str, Any], inputs: Sequence[Foreseen]) -> str | None:
+    ranks = [len(attributes.get(name) or ()) for name in ("kernel_shape", "strides", "dilations")]
+    rank = max(ranks + [len(each.shape or ()) - 2 for each in inputs if each is not None])
     return f"{rank} spatial axes" if rank > 3 else None
 
 
-@op("Conv", objection=_too_many_axes)
+@op("Conv", objection=too_many_axes)
 def convolve(
     x: Tensor,
     weight: Tensor,
@@ -45,7 +46,7 @@ def convolve(
     return function(x, weight, bias, strides or 1, margins, dilations or 1, group)
 
 
-@op("ConvTranspose", since=11, objection=_too_many_axes)
+@op("ConvTranspose", since=11, objection=too_many_axes)
 def convolve_transposed(
     x: Tensor,
     weight: Tensor,

@@ -54,7 +54,7 @@ def max_pool(
     return peaks, winners
 
 
-def _disputed_divisor(attributes: Mapping[str, Any]) -> str | None:
+def _disputed_divisor(attributes: Mapping[str, Any], inputs: object) -> str | None:
     """For a dilated window that overhangs, ONNX and ONNX Runtime count different taps."""
     is_dilated = max(attributes.get("dilations") or [1]) > 1
     is_disputed = is_dilated and attributes.get("ceil_mode") and attributes.get("count_include_pad")

@@ -4,7 +4,7 @@ from typing import Any
 
 from zyxc.graph.dtypes import DType
 from zyxc.onnx.ops.axes import along
-from zyxc.onnx.ops.convolution import convolve
+from zyxc.onnx.ops.convolution import convolve, too_many_axes
 from zyxc.onnx.table import op
 from zyxc.tensor.tensor import Tensor
 
@@ -101,7 +101,7 @@ def quantized_matmul(
     return _saturated(steps, _spread(zero, sums, -2), zero.dtype)
 
 
-@op("ConvInteger", passes_to=convolve)
+@op("ConvInteger", objection=too_many_axes, passes_to=convolve)
 def integer_convolve(
     x: Tensor,
     weight: Tensor,
@@ -112,7 +112,7 @@ def integer_convolve(
     return convolve(_centred(x, x_zero, 1), _centred(weight, weight_zero, 0), **attributes)
 
 
-@op("QLinearConv", passes_to=convolve)
+@op("QLinearConv", objection=too_many_axes, passes_to=convolve)
 def quantized_convolve(
     x: Tensor,
     x_scale: Tensor,
