@@ -7,19 +7,19 @@ sum, an infinity, the sign of a zero. Only the kind of a NaN is free.
 import collections
 import dataclasses
 import math
-from unittest import mock
 
 import numpy as np
 
 from zyxc import DType
 from zyxc.graph.dtypes import as_dtype
 from zyxc.graph.ops import Op
-from zyxc.tune import rounding
+from zyxc.tune.rounding import Ball, Limits, radii, radius_of
 
 # docs/rewrites.md allows these more than the rounding of the graph as it was written.
 _LOOSE_RULES = frozenset({"reassociate-matmul", "winograd", "fold-batch-norm"})
 _LOOSE_ULPS = 16
-_usual_radius = rounding._radius
+# These have other intermediate values, which may overflow where the graph's own do not.
+_REGROUPING = _LOOSE_RULES | {"merge-sums", "attention"}
 
 
 class Mismatch(AssertionError):
@@ -27,12 +27,13 @@ class Mismatch(AssertionError):
 
 
 class Judge:
-    def __init__(self, program, rules=(), *, may_flush=False):
-        """`rules` are those that applied. With `may_flush`, any subnormal may count as zero."""
+    def __init__(self, program, applied=(), *, may_flush=False):
+        """`applied` names rules and patterns. With `may_flush`, any subnormal may count as zero."""
         results = (*program.outputs, *(at for _, at in program.updates))
         self._program = dataclasses.replace(program, outputs=results, checks=(), updates=())
-        self._is_loose, self._may_flush = not _LOOSE_RULES.isdisjoint(rules), may_flush
-        self._is_regrouped = self._is_loose or "merge-sums" in rules
+        families = {name.partition("/")[0] for name in applied}
+        self._is_loose, self._may_flush = bool(families & _LOOSE_RULES), may_flush
+        self._is_regrouped = bool(families & _REGROUPING)
         # Elements that were "equal", "close" within their radius, or "open" to any value.
         self.tally = collections.Counter()
 
@@ -41,7 +42,8 @@ class Judge:
             unequal = [~_is_same(*pair) for pair in zip(found, expected, strict=True)]
             self.tally["equal"] += sum(int((~each).sum()) for each in unequal)
             if any(each.any() for each in unequal):
-                results = zip(found, expected, unequal, self._radii(inputs), strict=True)
+                allowed = radii(self._program, inputs, self._radius)
+                results = zip(found, expected, unequal, allowed, strict=True)
                 for number, result in enumerate(results):
                     self._explain(number, *result)
 
@@ -58,21 +60,19 @@ class Judge:
             )
         self.tally.update(close=int(is_close.sum()), open=int(is_open.sum()))
 
-    def _radii(self, inputs):
-        with mock.patch.object(rounding, "_radius", self._radius):
-            return rounding.radii(self._program, inputs)
-
     def _radius(self, instruction, value, operands, is_demanded):
         """The tuner's, widened by what only some devices and rules may do."""
         is_product = instruction.op is Op.CONTRACT
         allowances = [_flushable] * (self._may_flush or is_product)  # BF16's instruction flushes.
-        allowances += [_open_if_huge] * self._is_regrouped + [_open_unless_finite] * self._is_loose
+        allowances += [_open_if_huge] * self._is_regrouped + [
+            _open_unless_ordinary
+        ] * self._is_loose
         for allow in allowances:
             operands = list(map(allow, operands))
-        radius = _usual_radius(instruction, value, operands, is_demanded)
+        radius = radius_of(instruction, value, operands, is_demanded)
         if self._is_loose and is_product and instruction.dtype.is_float and value.size:
             radius = radius + _by_largest(instruction, *operands)
-        result = rounding._Ball(value, radius)
+        result = Ball(value, radius)
         for allow in allowances:
             result = allow(result)
         return result.radius
@@ -90,28 +90,32 @@ def _flushable(ball):
     dtype = as_dtype(ball.value.dtype)
     if not dtype.is_float or dtype is DType.F16:
         return ball
-    smallest, size = rounding.Limits.of(dtype).smallest, ball.magnitude
+    smallest, size = Limits.of(dtype).smallest, ball.magnitude
     is_subnormal = (size > 0) & (size < smallest)
     return ball._replace(radius=ball.radius + smallest * is_subnormal)
 
 
 def _open_if_huge(ball):
-    """Regrouped work has other intermediate values, which may overflow where these do not."""
     dtype = as_dtype(ball.value.dtype)
     if not dtype.is_float:
         return ball
-    is_huge = ball.magnitude > rounding.Limits.of(dtype.accumulator).largest ** 0.25
+    is_huge = ball.magnitude > Limits.of(dtype.accumulator).largest ** 0.25
     return ball._replace(radius=np.where(is_huge, math.inf, ball.radius))
 
 
-def _open_unless_finite(ball):
-    return ball._replace(radius=np.where(np.isfinite(ball.wide), ball.radius, math.inf))
+def _open_unless_ordinary(ball):
+    """An infinity may become NaN, and a tiny factor underflow with another partner."""
+    dtype = as_dtype(ball.value.dtype)
+    if not dtype.is_float:
+        return ball
+    is_tiny = (ball.magnitude > 0) & (ball.magnitude < Limits.of(dtype.accumulator).smallest ** 0.5)
+    return ball._replace(radius=np.where(is_tiny | ~np.isfinite(ball.wide), math.inf, ball.radius))
 
 
 def _by_largest(instruction, left, right):
     """The error of a product if every term is as bad as the largest could be."""
     labels, _ = instruction.attr
     depth = math.prod(n for label, n in zip(labels, left.value.shape, strict=True) if label < 0)
-    epsilon, smallest, _ = rounding.Limits.of(instruction.dtype)
+    epsilon, smallest, _ = Limits.of(instruction.dtype)
     bulk = depth * math.prod((x.magnitude + x.radius).max(initial=0) for x in (left, right))
     return _LOOSE_ULPS * epsilon * bulk + smallest**0.5 if math.isfinite(bulk) else math.inf

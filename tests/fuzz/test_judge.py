@@ -34,6 +34,19 @@ def compare(function, given, found):
     Judge(program).compare([given], [np.full_like(expected, found)], [expected])
 
 
+def negative_to_the_tanh(x):
+    return x.like(-0.5).apply(Op.POW, x.apply(Op.TANH))
+
+
+def weighted_total(x):
+    """The first half by the second."""
+    return total(build.narrow(x, 0, 0, x.size // 2) * build.narrow(x, 0, x.size // 2, x.size // 2))
+
+
+def halves_summed(x):
+    return build.contract(x, "k", x.like(0.5), "k", "")
+
+
 CANCELLING = np.float32([0.1, 0.2, -0.3])
 WRONG = {
     "the sign of a zero": (lambda x: x + 0, np.float32([-0.0]), -0.0),
@@ -45,6 +58,7 @@ WRONG = {
     "one in a huge integer": (lambda x: x + 1, np.int64([2**62]), 2**62),
     "a function's fifth digit": (lambda x: x.apply(Op.EXP), np.float32([1.0]), 2.7183),
     "F32's precision for F64": (lambda x: x / 3, np.float64([1.0]), np.float32(1 / 3)),
+    "a negative number's root": (negative_to_the_tanh, np.float32([4.0]), -0.5),
 }
 RIGHT = {
     "the order of a sum": (total, CANCELLING, 0.0),
@@ -57,6 +71,15 @@ RIGHT = {
         False,
     ),
     "an infinity with such a sign": (sign_of_a_sum_times_infinity, CANCELLING, math.nan),
+    "an exponent that rounds to a whole number": (negative_to_the_tanh, np.float32([8.4]), -0.5),
+    "a fused F64 product that seems exact": (weighted_total, np.float64([-1, 0.1, 1, 10]), 2**-54),
+    "a fused F64 product that seems zero": (weighted_total, np.float64([1e-200, -1e-200]), -0.0),
+    "a fused F64 product that seems infinite": (
+        weighted_total,
+        np.float64([1e308, 1e308, -1, 2]),
+        1e308,
+    ),
+    "many products that underflow": (halves_summed, np.full(16, 2.0**-126, np.float32), 0.0),
 }
 
 

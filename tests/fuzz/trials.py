@@ -50,7 +50,8 @@ class Trial:
         """The interpreter starts each replay from the device's state, so errors do not add up."""
         plan, graph = self.plan, self._graph
         rules = re.findall(r"([\w-]+) ×", plan.notes[0])
-        judge = Judge(self._program, rules, may_flush=self._device != "c")
+        patterns = [each.pattern for each in (*plan.setup, *plan.kernels) if each.pattern]
+        judge = Judge(self._program, [*rules, *patterns], may_flush=self._device != "c")
         random = np.random.default_rng(self._case.values)
 
         def draw(tensor, kind):
