@@ -10,7 +10,6 @@ python -m bench.generation        distilgpt2's tokens and speed against transfor
 python -m bench.load              memory in long loops, and speed on cores that are shared
 """
 
-import argparse
 import json
 import os
 import sys
@@ -19,6 +18,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from bench import machine, report, search
+from bench.arguments import add_turns, parser_for
 from bench.contenders import DEFAULT_PEERS, GPU_PEERS, PEERS, VARIANTS, Entry, with_zyxc
 from bench.race import race
 from bench.worker import endless, median_step
@@ -30,22 +30,19 @@ from zyxc.report.meters import meter_for
 
 
 def _parse():
-    parser = argparse.ArgumentParser(
-        prog="python -m bench", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = parser_for("-m bench", __doc__)
     add = parser.add_argument
     peers = f"any of {', '.join(PEERS)}\n(default: all but tinygrad)"
     add("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     add("--odd", dest="scale", action="store_const", const="odd", help="use the odd sizes")
     add("--tiny", dest="scale", action="store_const", const="tiny", help="only see that it runs")
     add("--peers", nargs="*", choices=PEERS, metavar="PEER", help=peers)
-    variants = f"also race any of {', '.join(VARIANTS)}"
-    add("--variants", nargs="*", default=[], choices=VARIANTS, metavar="NAME", help=variants)
+    also = f"also race any of {', '.join(VARIANTS)}"
+    add("--variants", nargs="*", default=[], choices=VARIANTS, metavar="NAME", help=also)
     add("--tune", type=settings.seconds, metavar="SECONDS", help="zyxc's budget a workload")
     add("--disable", action="append", default=[], metavar="NAME", help="a rule or pattern of zyxc")
     add("--gpu", nargs="?", const="", metavar="DEVICE", help="(default: the best real one)")
-    add("--rounds", type=int, default=7, help="turns for each contender (default: 7)")
-    add("--turn", type=settings.seconds, default=0.5, metavar="SECONDS", help="(default: 0.5)")
+    add_turns(parser, seconds=0.5)
     add("--json", type=Path, metavar="FILE", help="also write the race's figures here")
     parser.set_defaults(scale="standard")
     options = parser.parse_intermixed_args()
@@ -54,8 +51,8 @@ def _parse():
     options.profile = options.workloads[:1] == ["profile"]
     if options.profile:
         del options.workloads[0]
-        if not options.workloads or options.json or options.peers:
-            parser.error("profile needs a workload, and takes neither --json nor --peers")
+        if not options.workloads or options.json or options.peers or options.variants:
+            parser.error("profile needs a workload, and takes no --json, --peers or --variants")
     if unknown := [name for name in options.workloads if name not in WORKLOADS]:
         parser.error(f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
     options.device = "c"
@@ -68,8 +65,9 @@ def _parse():
             parser.error("--gpu: there is no real GPU here; an emulated one can be named")
         if not set(options.peers or ()) <= set(GPU_PEERS):
             parser.error(f"--gpu: the peers are {', '.join(GPU_PEERS)}")
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    options.variants = variants = list(dict.fromkeys(options.variants))
+    if "zyxc:warm" in variants and "zyxc:default" not in variants[: variants.index("zyxc:warm")]:
+        parser.error("zyxc:warm starts from the cache of zyxc:default, so name that before it")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"--json: there is no folder {options.json.parent}")
     return options

@@ -4,7 +4,6 @@ python -m bench.generation                  greedy text after a short and a long
 python -m bench.generation --plan           also prints zyxc's plan for one token
 """
 
-import argparse
 import statistics
 import sys
 import time
@@ -13,6 +12,7 @@ import torch
 import transformers
 
 from bench import machine
+from bench.arguments import count, parser_for
 from examples import distilgpt2
 from zyxc import settings
 
@@ -20,34 +20,24 @@ _SENTENCE = "The best thing about a compiler is that it reads every line, and fo
 
 
 def _parse(arguments):
-    parser = argparse.ArgumentParser(
-        prog="python -m bench.generation",
-        description=__doc__,
-        formatter_class=argparse.RawTextHelpFormatter,
-    )
+    parser = parser_for("-m bench.generation", __doc__)
     add = parser.add_argument
     add("--model", default=distilgpt2.MODEL, help="a folder, or a name on the Hub")
-    add("--prompts", type=_count, nargs="+", default=[8, 192], help="their lengths in tokens")
-    add("--tokens", type=_count, default=64, help="to add to each prompt (default: 64)")
-    add("--rounds", type=_count, default=5, help="turns for each contender (default: 5)")
+    add("--prompts", type=count, nargs="+", default=[8, 192], help="their lengths in tokens")
+    add("--tokens", type=count, default=64, help="to add to each prompt (default: 64)")
+    add("--rounds", type=count, default=5, help="turns for each contender (default: 5)")
     add("--plan", action="store_true", help="print zyxc's plan")
     return parser.parse_args(arguments)
 
 
-def _count(text):
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("it must be at least 1")
-    return int(text)
-
-
-def greedy_tokens(reference, prompt, count):
+def greedy_tokens(reference, prompt, length):
     """What transformers adds to a prompt, with its own cache, and past any end of the text."""
     ids = torch.tensor([prompt])
     with torch.inference_mode():
         written = reference.generate(
             ids,
             attention_mask=torch.ones_like(ids),
-            max_new_tokens=count,
+            max_new_tokens=length,
             do_sample=False,
             eos_token_id=None,
         )

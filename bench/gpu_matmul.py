@@ -3,7 +3,6 @@
 python -m bench.gpu_matmul --device opencl
 """
 
-import argparse
 import dataclasses
 import statistics
 import tempfile
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bench.arguments import count, parser_for
 from zyxc import DType, settings
 from zyxc.backends.devices import ON_HOST, backend_for, canonical_device
 from zyxc.backends.executable import Executable
@@ -65,9 +65,9 @@ def raced(routines, piece, backend):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m bench.gpu_matmul", description=__doc__)
+    parser = parser_for("-m bench.gpu_matmul", __doc__)
     parser.add_argument("--device", help="(default: the best real GPU)")
-    parser.add_argument("--size", type=int, default=1024)
+    parser.add_argument("--size", type=count, default=1024)
     parser.add_argument("--tune", type=settings.seconds, default=30.0, metavar="SECONDS")
     options = parser.parse_args()
     if (device := canonical_device(options.device)) in ON_HOST:

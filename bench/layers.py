@@ -38,6 +38,19 @@ class Layers:
         return self.sigmoid(emit) * self.tanh(cell), cell
 
 
+class TorchLikeLayers(Layers):
+    """For frameworks whose tensors have PyTorch's methods and layouts."""
+
+    def mean_pool(self, x):
+        return x.mean((2, 3))
+
+    def flatten(self, x):
+        return x.flatten(1)
+
+    def split(self, x, count):
+        return x.chunk(count, dim=-1)
+
+
 class Sketch(Layers):
     """Follows only shapes. On the way it draws the weights and counts the contractions' work."""
 

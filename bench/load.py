@@ -4,7 +4,6 @@ python -m bench.load memory     the growth of resident memory in long loops, aft
 python -m bench.load sharing    the mean time of a step on two cores that others use too
 """
 
-import argparse
 import functools
 import multiprocessing
 import os
@@ -14,6 +13,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from bench.arguments import parser_for
 from bench.contenders import Entry, framework_of
 from bench.worker import endless
 from bench.workloads import WORKLOADS, Problem
@@ -110,9 +110,7 @@ def sharing(workload, seconds):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = parser_for("-m bench.load", __doc__)
     training = [name for name, workload in WORKLOADS.items() if workload.trains]
     add = parser.add_argument
     add("part", nargs="?", choices=("memory", "sharing"), help="(default: both)")

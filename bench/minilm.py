@@ -4,7 +4,6 @@ python -m bench.minilm                  check at several lengths, then race at 1
 python -m bench.minilm --tokens 32      race at another length
 """
 
-import argparse
 import sys
 import tempfile
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 
 import zyxc
 from bench import machine, report
+from bench.arguments import add_turns, count, parser_for
 from bench.contenders import Entry, with_onnxruntime
 from bench.minilm_worker import sentences
 from bench.race import Outcome, compete
@@ -24,22 +24,14 @@ TOLERANCE = 1e-4
 
 
 def _parse():
-    parser = argparse.ArgumentParser(
-        prog="python -m bench.minilm",
-        description=__doc__,
-        formatter_class=argparse.RawTextHelpFormatter,
-    )
+    parser = parser_for("-m bench.minilm", __doc__)
     add = parser.add_argument
     add("--model", default=MODEL, help="a folder with onnx/model.onnx, or a name on the Hub")
-    add("--check", type=int, nargs="*", default=[1, 7, 64, 128, 300], metavar="LENGTH")
-    add("--tokens", type=int, default=128, help="the length to race at (default: 128)")
+    add("--check", type=count, nargs="*", default=[1, 7, 64, 128, 300], metavar="LENGTH")
+    add("--tokens", type=count, default=128, help="the length to race at (default: 128)")
     add("--tune", type=settings.seconds, metavar="SECONDS", help="zyxc's budget for the race")
-    add("--rounds", type=int, default=7, help="turns for each contender (default: 7)")
-    add("--turn", type=settings.seconds, default=0.5, metavar="SECONDS", help="(default: 0.5)")
-    options = parser.parse_args()
-    if min(options.tokens, options.rounds, *options.check) < 1:
-        parser.error("lengths and --rounds must be at least 1")
-    return options
+    add_turns(parser, seconds=0.5)
+    return parser.parse_args()
 
 
 def largest_differences(path, lengths):

@@ -158,6 +158,10 @@ def _write_model(problem, contenders, folder):
         from bench.export import write_onnx
 
         write_onnx(problem, weights, folder / "model.onnx")
+    # Otherwise the system would write them out while the first contender is tuning.
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file)
     return flops
 
 
@@ -179,6 +183,7 @@ def _environment(entry):
         "__GL_SHADER_DISK_CACHE_PATH": str(cache),  # for NVIDIA's Vulkan
         "TMPDIR": str(cache),  # inductor keeps precompiled headers there
         "JAX_PLATFORMS": "cpu",
+        "PJRT_NPROC": str(entry.threads),  # JAX would take every core
         "CACHEDB": str(cache / "tinygrad.db"),
         "DEV": "CPU",
     }

@@ -6,7 +6,6 @@ python -m bench.ranks mlp cnn gpt   several workloads
 Each rank takes a whole batch, so two ranks at 100% train on twice the data in the same time.
 """
 
-import argparse
 import itertools
 import os
 import shutil
@@ -18,6 +17,7 @@ import time
 from pathlib import Path
 
 from bench import estimates, machine
+from bench.arguments import add_turns, parser_for
 from bench.contenders import Entry, with_zyxc
 from bench.report import markdown
 from bench.workloads import SCALES, WORKLOADS, Problem
@@ -40,25 +40,20 @@ _LEGEND = (
 
 
 def _parse():
-    parser = argparse.ArgumentParser(
-        prog="python -m bench.ranks",
-        description=__doc__,
-        formatter_class=argparse.RawTextHelpFormatter,
-    )
+    parser = parser_for("-m bench.ranks", __doc__)
     add = parser.add_argument
     trained = [name for name, workload in WORKLOADS.items() if workload.trains]
     add("workloads", nargs="*", default=["gpt"], metavar="WORKLOAD", help=", ".join(trained))
     add("--ranks", type=int, default=2, help="(default: 2)")
     add("--scale", choices=SCALES, default=SCALES[0])
     add("--tune", type=settings.seconds, metavar="SECONDS", help="the budget for each plan")
-    add("--rounds", type=int, default=7, help="turns for each way to run (default: 7)")
-    add("--turn", type=settings.seconds, default=1.0, metavar="SECONDS", help="(default: 1)")
+    add_turns(parser, seconds=1.0)
     add("--cache", type=Path, metavar="DIR", help="keep plans here (default: start empty)")
     options = parser.parse_args()
     if unknown := [name for name in options.workloads if name not in trained]:
         parser.error(f"{unknown[0]!r} is no workload that trains; choose from {', '.join(trained)}")
-    if options.ranks < 2 or options.rounds < 1:
-        parser.error("--ranks must be at least 2, and --rounds at least 1")
+    if options.ranks < 2:
+        parser.error("--ranks must be at least 2")
     return options
 
 

@@ -4,7 +4,6 @@ python -m bench search            three kinds of kernel
 python -m bench search matmul     one of them
 """
 
-import argparse
 import contextlib
 import dataclasses
 import itertools
@@ -13,7 +12,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from bench import machine
+from bench import arguments, machine
 from zyxc import DType, settings
 from zyxc.backends.devices import backend_for
 from zyxc.backends.executable import Executable
@@ -152,20 +151,15 @@ def lines(kind, curves, marks):
         yield f"| {kind} | {name} | {speeds} | {', '.join(map(needed, runs))} |"
 
 
-def main(arguments):
-    parser = argparse.ArgumentParser(
-        prog="python -m bench search",
-        description=__doc__,
-        formatter_class=argparse.RawTextHelpFormatter,
-    )
-    parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join(KINDS))
-    parser.add_argument("--trials", type=int, default=32, help="for each search (default: 32)")
-    parser.add_argument("--repeats", type=int, default=3, help="of each search (default: 3)")
-    options = parser.parse_args(arguments)
+def main(words):
+    parser = arguments.parser_for("-m bench search", __doc__)
+    add = parser.add_argument
+    add("kinds", nargs="*", metavar="KIND", help=", ".join(KINDS))
+    add("--trials", type=arguments.count, default=32, help="for each search (default: 32)")
+    add("--repeats", type=arguments.count, default=3, help="of each search (default: 3)")
+    options = parser.parse_args(words)
     if unknown := [kind for kind in options.kinds if kind not in KINDS]:
         parser.error(f"there is no kind {unknown[0]!r}; choose from {', '.join(KINDS)}")
-    if min(options.trials, options.repeats) < 1:
-        parser.error("--trials and --repeats must be at least 1")
     marks = sorted({1, *(max(1, options.trials // part) for part in (16, 4, 2, 1))})
     print(f"{machine.describe()}, {settings.current().threads} threads")
     print(

@@ -4,7 +4,6 @@ python bench/step.py gpt            prints the trials that the freeze took, and 
 zyxc tune bench/step.py gpt --budget 600 --freezes 1
 """
 
-import argparse
 import hashlib
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 if not __package__:
     sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from bench.arguments import parser_for
 from bench.contenders import Entry, with_zyxc
 from bench.worker import endless, median_step
 from bench.workloads import SCALES, WORKLOADS, Problem
@@ -19,14 +19,12 @@ from zyxc import settings
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = parser_for("bench/step.py", __doc__)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("scale", nargs="?", choices=SCALES, default=SCALES[0])
     parser.add_argument("--seconds", type=settings.seconds, default=3.0, help="of replays to time")
     options = parser.parse_args()
-    entry = Entry("zyxc", options.workload, options.scale, settings.current().threads, None, ())
+    entry = Entry("zyxc", options.workload, options.scale, settings.current().threads)
     problem = Problem(options.workload, options.scale)
     (weights, _), batches = problem.sketch(), problem.batches()
     frozen = with_zyxc.freeze(entry, problem, weights, batches[0])

@@ -25,6 +25,8 @@ def main(
     steps: int = 2000, width: int = 32, points: int = 128, frequency: float = 8.0, seed: int = 0
 ) -> float:
     """Solve the oscillator for times from 0 to 1, and report the largest error."""
+    if frequency <= DAMPING:
+        raise SystemExit(f"--frequency must be above the damping, {DAMPING}, or nothing oscillates")
     zyxc.manual_seed(seed)
     network = nn.Sequential(
         nn.Linear(1, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1)

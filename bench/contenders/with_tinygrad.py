@@ -4,11 +4,11 @@ import numpy as np
 from tinygrad import Context, Tensor, TinyJit
 from tinygrad.nn.optim import Adam
 
-from bench.layers import Layers
+from bench.layers import TorchLikeLayers
 from bench.workloads import LEARNING_RATE
 
 
-class TinygradLayers(Layers):
+class TinygradLayers(TorchLikeLayers):
     def linear(self, name, x, width):
         weight, bias = self.pair(name)
         return x.linear(weight.T, bias)
@@ -32,15 +32,6 @@ class TinygradLayers(Layers):
 
     def max_pool(self, x, kernel, stride, padding=0):
         return x.max_pool2d(kernel, stride=stride, padding=padding)
-
-    def mean_pool(self, x):
-        return x.mean((2, 3))
-
-    def flatten(self, x):
-        return x.flatten(1)
-
-    def split(self, x, count):
-        return x.chunk(count, dim=-1)
 
     def zeros(self, *shape):
         return Tensor.zeros(*shape)

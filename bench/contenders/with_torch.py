@@ -3,11 +3,11 @@
 import torch
 from torch.nn import functional
 
-from bench.layers import Layers
+from bench.layers import TorchLikeLayers
 from bench.workloads import LEARNING_RATE
 
 
-class TorchLayers(Layers):
+class TorchLayers(TorchLikeLayers):
     def linear(self, name, x, width):
         return functional.linear(x, *self.pair(name))
 
@@ -29,15 +29,6 @@ class TorchLayers(Layers):
 
     def max_pool(self, x, kernel, stride, padding=0):
         return functional.max_pool2d(x, kernel, stride, padding)
-
-    def mean_pool(self, x):
-        return x.mean((2, 3))
-
-    def flatten(self, x):
-        return x.flatten(1)
-
-    def split(self, x, count):
-        return x.chunk(count, dim=-1)
 
     def zeros(self, *shape):
         return next(iter(self.weights.values())).new_zeros(shape)

@@ -1,11 +1,14 @@
 """zyxc: the whole step on one frozen tape."""
 
-from bench.layers import Layers
+from bench.layers import TorchLikeLayers
 from bench.workloads import LEARNING_RATE
 from zyxc import Tape, Tensor, optim
 
 
-class ZyxcLayers(Layers):
+class ZyxcLayers(TorchLikeLayers):
+    def __init__(self, weights):
+        super().__init__({name: Tensor(array) for name, array in weights.items()})
+
     def linear(self, name, x, width):
         return x.linear(*self.pair(name))
 
@@ -29,15 +32,6 @@ class ZyxcLayers(Layers):
     def max_pool(self, x, kernel, stride, padding=0):
         return x.max_pool2d(kernel, stride=stride, padding=padding)
 
-    def mean_pool(self, x):
-        return x.mean((2, 3))
-
-    def flatten(self, x):
-        return x.flatten(1)
-
-    def split(self, x, count):
-        return x.chunk(count, dim=-1)
-
     def zeros(self, *shape):
         return Tensor.zeros(*shape)
 
@@ -50,7 +44,7 @@ class ZyxcLayers(Layers):
 
 def freeze(entry, problem, weights, batch, combine=list, precision=None):
     """`combine` stands between the gradients and the optimizer."""
-    layers = ZyxcLayers({name: Tensor(array) for name, array in weights.items()})
+    layers = ZyxcLayers(weights)
     parameters = list(layers.weights.values())
     optimizer = optim.Adam(learning_rate=LEARNING_RATE)
     inputs = [Tensor(array) for array in batch]

@@ -37,7 +37,7 @@ def prepare(entry, problem, weights, batches):
 
 def _quantized(entry, problem, weights, batch):
     """It is calibrated on one batch, and its results are checked on another too."""
-    layers = with_zyxc.ZyxcLayers({name: Tensor(array) for name, array in weights.items()})
+    layers = with_zyxc.ZyxcLayers(weights)
     model = quantize(functools.partial(problem.output, layers), [batch])
     inputs = [Tensor(array) for array in batch]
     with Tape(inputs) as tape:
@@ -45,7 +45,7 @@ def _quantized(entry, problem, weights, batch):
 
 
 def _tracing_every_step(problem, weights, batches):
-    layers = with_zyxc.ZyxcLayers({name: Tensor(array) for name, array in weights.items()})
+    layers = with_zyxc.ZyxcLayers(weights)
     parameters = list(layers.weights.values())
     optimizer = optim.Adam(learning_rate=LEARNING_RATE)
 

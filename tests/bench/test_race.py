@@ -72,6 +72,14 @@ def test_a_workload_after_the_gpu_option_is_no_device(monkeypatch):
     assert (options.device, options.workloads) == ("cuda", ["mlp", "gpt"])
 
 
+@pytest.mark.parametrize("variants", [["zyxc:warm"], ["zyxc:warm", "zyxc:default"]])
+def test_a_cold_start_cannot_pass_for_a_warm_one(variants, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["bench", "--variants", *variants])
+    with pytest.raises(SystemExit):
+        command._parse()
+    assert "name that before it" in capsys.readouterr().err
+
+
 def test_speed_is_against_the_fastest_peer():
     timings = {"zyxc": Timing(1, 0.002), "torch": Timing(1, 0.008), "jax": Timing(1, 0.004)}
     outcome = Outcome("mlp", "standard", 1_000_000, timings)
