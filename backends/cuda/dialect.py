@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from zyxc.backends.gpu.printer import ENTRY_POINT
-from zyxc.backends.gpu.scalar_c import ScalarC, held_as, stored_as
+from zyxc.backends.gpu.scalar_c import ScalarC, held_as, pointer_to
 from zyxc.graph.dtypes import DType
 from zyxc.graph.ops import Op
 from zyxc.kernel.gpu.target import GpuTarget
-from zyxc.kernel.loops import Access, Buffer, Define, Intrinsic, Kind, Loop, Space, Value
+from zyxc.kernel.loops import Access, Buffer, Define, Intrinsic, Kind, Loop, Value
 
 _AMPERE = 80  # the first architecture with BF16, and with the tensor core instructions used here
 _WIDEST_ACCESS = 16  # bytes
@@ -61,11 +61,7 @@ class CudaPrinter(ScalarC):
         self._has_bf16 = architecture >= _AMPERE
 
     def signature(self, arguments: Sequence[Buffer], threads: int) -> str:
-        # An output may be an input too, so none is `__restrict__`.
-        pointers = (
-            f"{'const ' * (each.space is Space.INPUT)}{stored_as(each.dtype)} *{each.name}"
-            for each in arguments
-        )
+        pointers = map(pointer_to, arguments)
         bounds = f"__launch_bounds__({threads})"
         return f'extern "C" __global__ void {bounds}\n{ENTRY_POINT}({", ".join(pointers)})'
 

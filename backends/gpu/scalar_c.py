@@ -26,6 +26,12 @@ def stored_as(dtype: DType) -> str:
     return "u8" if dtype is DType.Bool else held_as(dtype)
 
 
+def pointer_to(argument: Buffer) -> str:
+    """An output may be an input too, so it is not `restrict`."""
+    qualifier = "const " if argument.space is Space.INPUT else ""
+    return f"{qualifier}{stored_as(argument.dtype)} *{argument.name}"
+
+
 class ScalarC(GpuPrinter):
     inline: ClassVar[str]  # what goes before a small function
     shared: ClassVar[str]  # what goes before an array in the group's memory

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from zyxc.backends.gpu.printer import ENTRY_POINT
-from zyxc.backends.gpu.scalar_c import ScalarC, held_as, stored_as
+from zyxc.backends.gpu.scalar_c import ScalarC, held_as, pointer_to
 from zyxc.graph.dtypes import DType
 from zyxc.graph.ops import Op
-from zyxc.kernel.loops import Access, Barrier, Buffer, Define, Function, Space, Value, walk
+from zyxc.kernel.loops import Access, Barrier, Buffer, Define, Function, Value, walk
 
 _TYPES = {"f32": "float", "f64": "double"} | {
     f"{kind}{8 << power}": sign + name
@@ -35,10 +35,7 @@ class OpenCLPrinter(ScalarC):
     inline, shared, prelude = "static inline", "__local", _PRELUDE
 
     def signature(self, arguments: Sequence[Buffer], threads: int) -> str:
-        pointers = (
-            f"__global {'const ' * (each.space is Space.INPUT)}{stored_as(each.dtype)} *{each.name}"
-            for each in arguments
-        )
+        pointers = (f"__global {pointer_to(each)}" for each in arguments)
         size = f"__attribute__((reqd_work_group_size({threads}, 1, 1)))"
         return f"__kernel {size}\nvoid {ENTRY_POINT}({', '.join(pointers)})"
 
