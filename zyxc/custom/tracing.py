@@ -51,7 +51,7 @@ def trace(name: str, function: Callable[..., Any], arguments: Sequence[Argument]
         for slot, each in enumerate(arguments)
     ]
     outer, thread.open = thread.open, []
-    recording = Recording()
+    recording = Recording(needs_primitives=True)
     try:
         result = function(*given)
         outputs = list(result) if isinstance(result, list | tuple) else [result]

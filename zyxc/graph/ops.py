@@ -79,7 +79,7 @@ class Op(enum.Enum):
     CONTRACT = enum.auto()  # left, right; Contraction
     GATHER = enum.auto()  # table, indices; the axis. Indices are clamped into range
     SCATTER = enum.auto()  # base, indices, updates; Scatter. Indices are clamped into range
-    CALL = enum.auto()  # any inputs; Call, or outside programs `program.Inline`
+    CALL = enum.auto()  # any inputs; Call, or outside programs `inline.Inline`
 
     # Markers. Each has the value of its first input, and none reaches a program.
     ALIAS = enum.auto()

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from zyxc.graph import build
 from zyxc.graph.collectives import in_turn, is_collective
 from zyxc.graph.dtypes import DType, from_bits
+from zyxc.graph.inline import Inline
 from zyxc.graph.node import Node, Shape, ancestors, form
 from zyxc.graph.ops import MARKERS, Failure, Op
 from zyxc.graph.origin import Origin
@@ -165,16 +166,6 @@ class Program:
         return "\n".join([*lines, "return " + ", ".join(f"%{at}" for at in self.outputs)])
 
 
-@dataclass(frozen=True, eq=False)
-class Inline:
-    """The attribute of a CALL node that stands for a whole program with one output and no checks.
-
-    `Program.capture` puts that program's instructions in its place.
-    """
-
-    body: Program
-
-
 def _inlined(program: Program) -> Program:
     flat, added = _flattened(program)
     origins = tuple((new, origin) for at, origin in program.origins for new in added[at])
@@ -186,20 +177,21 @@ def _flattened(program: Program) -> tuple[Program, list[range]]:
     """`program` with each Inline spelled out, and the instructions that each of its own became."""
     numbered: dict[tuple[Any, ...], int] = {}
 
-    def place(step: Instruction, positions: list[int]) -> int:
-        op, operands, shape, dtype, attr = step
-        inner = [positions[at] for at in operands]
-        if not isinstance(attr, Inline):
-            return numbered.setdefault((op, tuple(inner), shape, dtype, attr), len(numbered))
-        assert not attr.body.checks
-        for each in attr.body.instructions[len(inner) :]:
-            inner.append(place(each, inner))
-        return inner[attr.body.outputs[0]]
+    def place(step: Instruction | Node, inner: list[int]) -> int:
+        if not isinstance(attr := step.attr, Inline):
+            key = step.op, tuple(inner), step.shape, step.dtype, attr
+            return numbered.setdefault(key, len(numbered))
+        places = dict(zip(attr.inputs, inner, strict=True))
+        for node in attr.steps:
+            sources = [places[source] for source in node.inputs]
+            is_marker = node.op in MARKERS
+            places[node] = sources[0] if is_marker else place(node, sources)
+        return places[attr.result]
 
     moved, added = list[int](), []
     for step in program.instructions:
         count = len(numbered)
-        moved.append(place(step, moved))
+        moved.append(place(step, [moved[at] for at in step.operands]))
         added.append(range(count, len(numbered)))
     flat = replace(
         program,

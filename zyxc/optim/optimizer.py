@@ -13,10 +13,10 @@ import numpy as np
 from zyxc.errors import DTypeError, SettingError, ShapeError
 from zyxc.graph.dtypes import Array, DType
 from zyxc.graph.memory import copied
-from zyxc.graph.node import form
+from zyxc.graph.node import Node, form
 from zyxc.optim.groups import RATE, RATE_NAMES, Options, ParameterGroup
 from zyxc.optim.saved import MEMBERSHIP, Saved, parsed, setting_key, state_key
-from zyxc.tensor.handle import as_state, from_array, original
+from zyxc.tensor.handle import as_state, assign_new, from_array, original
 from zyxc.tensor.subroutine import Subroutine
 from zyxc.tensor.tape import tensors_in
 from zyxc.tensor.tensor import Tensor
@@ -132,8 +132,9 @@ class Optimizer(abc.ABC):
         """Take one step on a module or a list of tensors. A gradient of None skips its tensor."""
         pairs = _paired(parameters, gradients)
         slots = self._slots_of([original(parameter) for parameter, _ in pairs])
-        assigns = list(_advanced_counts(slots))
-        counts = {id(steps): value for steps, value in assigns}
+        advanced = list(_advanced_counts(slots))
+        counts = {id(steps): value for steps, value in advanced}
+        assigns: list[tuple[Tensor, Node]] = []
         shared: dict[tuple[int, int, DType], Sequence[Tensor]] = {}
         for slot, (parameter, gradient) in zip(slots, pairs, strict=True):
             options, dtype = slot.group._options, parameter.dtype.accumulator
@@ -145,8 +146,10 @@ class Optimizer(abc.ABC):
             moments = slot.moments.values()
             values = slot.subroutine.call(step_of, parameter, gradient, *moments, *shared[key])
             assigns += zip((parameter, *moments), values, strict=True)
-        for tensor, value in assigns:
-            tensor.assign(value)
+        for steps, count in advanced:
+            steps.assign(count)
+        for tensor, node in assigns:
+            assign_new(tensor, node)
 
     def _next_values(
         self, slot: _Slot, parameter: Tensor, gradient: Tensor, *rest: Tensor

@@ -27,7 +27,7 @@ def recorded(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[
     given: dict[int, Tensor] = {}
     args, kwargs = list(map(_as_tensor, args)), {name: _as_tensor(x) for name, x in kwargs.items()}
     outline_of_call(args, kwargs, given)
-    recording, returned = Recording(), dict[int, Tensor]()
+    recording, returned = Recording(needs_primitives=True), dict[int, Tensor]()
     try:
         result = outline_of(function(*args, **kwargs), returned)
         require_plain(result, "a quantized model")

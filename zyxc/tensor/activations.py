@@ -15,6 +15,7 @@ from zyxc.tensor.axes import along
 from zyxc.tensor.handle import node_of, wrap
 from zyxc.tensor.mathematics import logistic
 from zyxc.tensor.promotion import array_node, fractional, held_by, promoted, scalar_of, with_rule
+from zyxc.tensor.subroutine import composite
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -42,6 +43,7 @@ def relu(self: Tensor) -> Tensor:
     return wrap(with_rule(x.like(0).apply(Op.MAX, x), [x], lambda g, y, x: [where(y <= 0, 0, g)]))
 
 
+@composite
 def sigmoid(self: Tensor) -> Tensor:
     return _activation(self, logistic)
 
@@ -116,6 +118,7 @@ def _approximate_gelu_gradient(g: Node, x: Node) -> Node:
     return g * (share + share * (1 - share) * x * rate)
 
 
+@composite
 def gelu(self: Tensor, approximate: str = "none") -> Tensor:
     if approximate == "none":
         return _activation(self, lambda x: x * _normal_share(x), _gelu_gradient)
@@ -124,6 +127,7 @@ def gelu(self: Tensor, approximate: str = "none") -> Tensor:
     raise ValueError(f"gelu got approximate={approximate!r}; use 'none' or 'tanh'")
 
 
+@composite
 def silu(self: Tensor) -> Tensor:
     def gradient(g: Node, x: Node) -> Node:
         share = logistic(x)

@@ -21,7 +21,7 @@ from zyxc.graph.limits import require_memory
 from zyxc.graph.memory import Contents, Resident
 from zyxc.graph.node import Node, ancestors
 from zyxc.graph.ops import LEAVES, MARKERS, VIEWS, Op
-from zyxc.graph.program import Inline, Program
+from zyxc.graph.program import Program
 from zyxc.plan import Options, run_once
 from zyxc.tensor.recording import Cell, on_open_tape, repoint, thread
 
@@ -189,7 +189,7 @@ def _compute(nodes: Iterable[Node], is_optional: bool = False) -> None:
     inputs = stored_values(known)
     results: Sequence[Contents]
     fetched = sum(each.nbytes for each in inputs if isinstance(each, Resident))
-    if sum(map(_operations, history)) + fetched < _WORTH_COMPILING:
+    if _operations(program) + fetched < _WORTH_COMPILING:
         require_memory(sum(node.nbytes for node in wanted), "the values asked for")
         results = interpret(program, list(map(np.asarray, inputs)))
     else:
@@ -216,15 +216,17 @@ def take_collectives(needed: Sequence[Node]) -> list[Node]:
     return taken
 
 
-def _operations(node: Node) -> int:
-    if node.value is not None:
-        return 0
-    if node.op in _COST_NOTHING:
-        return node.size // _STORES_PER_OPERATION if node.op in _STORED_BY_NUMPY else 0
-    if isinstance(node.attr, Inline):
-        return node.size * len(node.attr.body.instructions)
-    if node.op is Op.CONTRACT:
-        left = zip(node.attr.left, node.inputs[0].shape, strict=True)
-        depth = math.prod(size for label, size in left if label < 0)
-        return node.size * (1 + depth // _MULTIPLY_ADDS_PER_OPERATION)
-    return node.inputs[0].size if node.op is Op.REDUCE else node.size
+def _operations(program: Program) -> int:
+    """Roughly how many elements NumPy would work on."""
+    steps, total = program.instructions, 0
+    for op, operands, shape, _, attr in steps[program.input_count :]:
+        size = math.prod(steps[operands[0]].shape if op is Op.REDUCE else shape)
+        if op is Op.CONTRACT:
+            left = zip(attr.left, steps[operands[0]].shape, strict=True)
+            depth = math.prod(length for label, length in left if label < 0)
+            total += size * (1 + depth // _MULTIPLY_ADDS_PER_OPERATION)
+        elif op not in _COST_NOTHING:
+            total += size
+        elif op in _STORED_BY_NUMPY:
+            total += size // _STORES_PER_OPERATION
+    return total

@@ -209,12 +209,22 @@ def original(tensor: Tensor) -> Tensor:
 
 
 def assign(tensor: Cell, node: Node) -> None:
-    """Point `tensor` at `node`, and let every open tape know."""
+    """Point `tensor` at the value of `node`, and let every open tape know."""
+    _point(tensor, build.alias(node) if thread.open else node)
+
+
+def assign_new(tensor: Cell, node: Node) -> None:
+    """`Tensor.assign` of a node that nothing else holds, and that so needs no alias."""
+    node.device = tensor._node.device or node.device
+    _point(tensor, node)
+
+
+def _point(tensor: Cell, node: Node) -> None:
     if recordings := thread.open:
         node_of(tensor)
         for recording in recordings:
             recording.note_assign(tensor)
-        repoint(tensor, build.alias(node))
+        repoint(tensor, node)
         note_op(recordings)
     else:
         with eager.state_lock:

@@ -68,7 +68,8 @@ _alive: set[weakref.ref[Recording]] = set()
 class Recording:
     """Nodes carry the computation. A recording adds only which tensor each boundary node was."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, needs_primitives: bool = False) -> None:
+        self.needs_primitives = needs_primitives  # No op may be recorded as an Inline.
         self.start = next_serial()
         self.end = math.inf
         self.is_rolled_back = False

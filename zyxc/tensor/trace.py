@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 from zyxc.errors import TapeError, ZyxcWarning
 from zyxc.graph import build
-from zyxc.graph.node import Node, ancestors, form, substitute
+from zyxc.graph.inline import spelled_out
+from zyxc.graph.node import Node, ancestors, form
 from zyxc.graph.origin import Origin
 from zyxc.graph.program import Program
 from zyxc.tensor.handle import view_of
@@ -134,12 +135,12 @@ def close(
     returned = set(map(id, (*outputs, *inputs)))
     stand_ins = dict(zip(leaves, placeholders, strict=True))
     recording.lines.note_freeze()
-    history = ancestors(roots, stand_ins.__contains__)
-    origins = dict(recording.lines.origins(node for node in history if node not in stand_ins))
-    copies = substitute([*roots, *origins], stand_ins)
+    history = [node for node in ancestors(roots, stand_ins.__contains__) if node not in stand_ins]
+    origins = dict(recording.lines.origins(history))
+    copies, parts = spelled_out(history, stand_ins)
     return Trace(
         placeholders=placeholders,
-        results=copies[: len(results)],
+        results=[copies[node] for node in results],
         state=list(state.values()),
         held=[entered[leaf] if leaf in entered else view_of(leaf) for leaf in held],
         written=list(local.values()),
@@ -152,8 +153,8 @@ def close(
         looked_at=looked_at,
         holds_once=holds_once,
         device=next((node.device for node in results if node.device), None),
-        origins=list(zip(copies[len(roots) :], origins.values(), strict=True)),
-        collectives=copies[len(results) : len(roots)],
+        origins=[(part, origins[whole]) for part, whole in parts if whole in origins],
+        collectives=[copies[node] for node in recording.collectives],
         replaced=[stand_ins[seen].attr if seen in input_nodes else None for seen in local],
     )
 

@@ -14,6 +14,7 @@ from zyxc.tensor.functional.pieces import product, rounded
 from zyxc.tensor.functional.softmaxes import probabilities
 from zyxc.tensor.handle import node_of, view_of
 from zyxc.tensor.promotion import array_node, broadcast_shapes
+from zyxc.tensor.subroutine import composite
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -37,6 +38,20 @@ def scaled_dot_product_attention(
     that may attend to nothing gives zeros. With `enable_gqa`, neighbouring heads of the queries
     share a head of the keys and values.
     """
+    attend = _attended if dropout_p else _attended_without_draws
+    return attend(self, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def _attended(
+    self: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
     q, k, v = real(_NAME, self), real(_NAME, key), real(_NAME, value)
     require_one_dtype(_NAME, self, key, value)
     _require_shapes(q, k, v, enable_gqa)
@@ -54,6 +69,9 @@ def scaled_dot_product_attention(
     if dropout_p:
         weights = node_of(view_of(weights).dropout(dropout_p))
     return rounded(_by_head(weights, "qk", v, "ke", "qe", enable_gqa), self.dtype)
+
+
+_attended_without_draws = composite(_attended)
 
 
 def _require_shapes(q: Node, k: Node, v: Node, grouped: bool) -> None:

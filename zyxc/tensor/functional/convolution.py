@@ -20,6 +20,7 @@ from zyxc.tensor.functional.operands import (
 from zyxc.tensor.functional.pieces import laid_along, rounded
 from zyxc.tensor.functional.sliding import Slide, fitted
 from zyxc.tensor.promotion import array_node
+from zyxc.tensor.subroutine import composite
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -106,6 +107,7 @@ def conv_transpose3d(
     return _transpose(3, self, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
+@composite
 def _convolve(
     count: int,
     source: Tensor,
@@ -139,6 +141,7 @@ def _convolve(
     return _applied(name, Correlation.output, x, kernel, bias, slides, groups)
 
 
+@composite
 def _transpose(
     count: int,
     source: Tensor,

@@ -17,11 +17,13 @@ from zyxc.tensor.functional.operands import coefficients, real
 from zyxc.tensor.functional.pieces import average, laid_along, rounded
 from zyxc.tensor.handle import Handle, assign
 from zyxc.tensor.promotion import conformed, term_of, with_rule
+from zyxc.tensor.subroutine import composite
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
 
 
+@composite
 def layer_norm(
     self: Tensor,
     normalized_shape: Ints,
@@ -36,6 +38,7 @@ def layer_norm(
     return rounded(_affine("layer_norm", standard, axes, weight, bias), self.dtype)
 
 
+@composite
 def rms_norm(
     self: Tensor, normalized_shape: Ints, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
@@ -48,6 +51,7 @@ def rms_norm(
     return rounded(_affine("rms_norm", scaled, axes, weight, None), self.dtype)
 
 
+@composite
 def group_norm(
     self: Tensor,
     num_groups: int,

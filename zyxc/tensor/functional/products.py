@@ -11,6 +11,7 @@ from zyxc.tensor.functional.operands import broadcast, require_one_dtype, wide
 from zyxc.tensor.functional.pieces import product, rounded
 from zyxc.tensor.handle import wrap
 from zyxc.tensor.promotion import array_node, broadcast_shapes
+from zyxc.tensor.subroutine import composite
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -76,6 +77,7 @@ def addmm(self: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: f
     return rounded(result, left.dtype)
 
 
+@composite
 def linear(self: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`self @ weight.T + bias`, for a weight of shape (outputs, inputs)."""
     x, matrix = _operands("linear", self, weight)

@@ -14,11 +14,13 @@ from zyxc.tensor.functional.operands import real
 from zyxc.tensor.functional.pieces import rounded, total
 from zyxc.tensor.handle import node_of, wrap
 from zyxc.tensor.promotion import with_rule
+from zyxc.tensor.subroutine import composite
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
 
 
+@composite
 def softmax(self: Tensor, dim: int | None = None, dtype: AnyDType | None = None) -> Tensor:
     """`exp(self)`, scaled to sum to one along `dim`, after a cast to `dtype`."""
     self = _converted(self, dtype)
@@ -26,6 +28,7 @@ def softmax(self: Tensor, dim: int | None = None, dtype: AnyDType | None = None)
     return rounded(probabilities(x, _axes("softmax", dim, x)), self.dtype)
 
 
+@composite
 def log_softmax(self: Tensor, dim: int | None = None, dtype: AnyDType | None = None) -> Tensor:
     """The logarithm of `softmax`, finite even where that underflows."""
     self = _converted(self, dtype)
