@@ -50,3 +50,13 @@ def test_a_huge_unsigned_index_is_clamped_to_the_last_element(compiled):
         return [view_of(build.gather(node_of(table), node_of(indices), 0))]
 
     assert replayed(function, np.float32([5, 6, 7]), np.uint64([2**63, 1])) == [[7, 6]]
+
+
+@pytest.mark.parametrize("plan", range(4))
+def test_a_product_whose_factors_both_lack_an_axis_updates_state_once(plan):
+    state, x = Tensor(np.full(64, 10, np.float32)), Tensor(np.ones(64, np.float32))
+    with planning(plan), Tape(x) as tape:
+        state.assign(state + Tensor.ones(64, 64) @ x)
+        step = tape.freeze([])
+    step.replay([x])
+    assert state.tolist() == [74] * 64

@@ -50,7 +50,7 @@ class Roles:
         (fold,) = computation.folds
         left, right = sorted(fold.factors, key=lambda factor: column in factor.axes)
         rows = [axis for axis in computation.kept if axis not in right.axes]
-        if column in left.axes or not rows:
+        if column not in right.axes - left.axes or not rows:
             return None
         rows.sort(key=lambda axis: -widest_stride(left, axis))
         depth = sorted(computation.reduced, key=lambda axis: -widest_stride(left, axis))
