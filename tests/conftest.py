@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -8,6 +9,8 @@ from tests import devices
 # Every test in these runs on every device. Elsewhere, emulated GPUs get one test in a few.
 _ON_EVERY_DEVICE = ("tests/test_cases.py", "tests/gpu/")
 _ONE_IN = 12
+# The default of 700 spends a tenth of a run on graphs that reference counts free anyway.
+_ALLOCATIONS_PER_COLLECTION = 50_000
 
 
 def pytest_addoption(parser):
@@ -26,6 +29,22 @@ def pytest_configure(config):
         del os.environ[name]
     os.environ.update(ZYXC_CACHE=f"{home.name}/cache", XDG_CONFIG_HOME=home.name, ZYXC_TUNE="0")
     os.environ["ZYXC_BACKEND"] = "c"  # also where there is a GPU
+    # Without bytecode, each of the hundreds of processes that tests start compiles zyxc again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    # Idle threads of NumPy and PyTorch would spin on the cores that other tests are using.
+    os.environ.update(OPENBLAS_THREAD_TIMEOUT="4", OMP_WAIT_POLICY="passive")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports and tests make nearly a million objects that last, so the collector leaves them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):
