@@ -8,7 +8,7 @@ import tempfile
 import time
 
 from tests.fuzz.campaign import Campaign
-from tests.fuzz.graphs import OPS
+from tests.fuzz.catalogue import OPS
 from tests.fuzz.plants import PLANTS
 from tests.fuzz.sanitizers import SANITIZERS, runtime_of
 from tests.fuzz.worker import Worker
@@ -18,7 +18,7 @@ from zyxc.backends.devices import canonical_device
 
 def _arguments():
     parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
-    parser.add_argument("--device", default="c")
+    parser.add_argument("--device", default="c", help="or c+opencl, for plans that span both")
     parser.add_argument("--count", type=int, default=1000, help="distinct programs to run")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--ops", nargs="+", choices=OPS, default=OPS, help="use only these")
@@ -28,12 +28,14 @@ def _arguments():
     parser.add_argument("--failures", type=int, default=1, help="stop after this many")
     given = parser.parse_args()
     try:
-        given.device = canonical_device(given.device)
+        given.devices = list(dict.fromkeys(map(canonical_device, given.device.split("+"))))
     except BackendError as error:
         parser.error(str(error))
-    if given.device == "reference":
+    if "reference" in given.devices:
         parser.error("the reference is what devices are compared with; name another")
-    if given.sanitize and given.device != "c":
+    if len(given.devices) > 1 and "c" not in given.devices:
+        parser.error(f"plans that span devices include the host; use c+{given.device}")
+    if given.sanitize and given.devices != ["c"]:
         parser.error("only --device c has sanitizers")
     if given.sanitize and not runtime_of(given.sanitize):
         parser.error(f"the C compiler has no {SANITIZERS[given.sanitize].runtime}; use GCC")
@@ -46,7 +48,7 @@ def _report(tally):
         f"Of their results' elements, {tally['equal']:,} were equal to the bit, "
         f"{tally['close']:,} within rounding, and {tally['open']:,} left open by it."
     )
-    for kind in ("rule", "pattern"):
+    for kind in ("rule", "pattern", "precision", "placement"):
         names = sorted(name for name in tally if name.startswith(f"{kind} "))
         counts = (f"{name.removeprefix(f'{kind} ')} {tally[name]}" for name in names)
         print(f"Programs for each {kind}: {', '.join(counts) or 'none'}.")
@@ -65,10 +67,10 @@ def main():
     given, failures = _arguments(), 0
     with (
         tempfile.TemporaryDirectory(prefix="zyxc-fuzz-") as folder,
-        contextlib.closing(Worker(folder, given.device, given.sanitize, given.plant)) as worker,
+        contextlib.closing(Worker(folder, given.devices, given.sanitize, given.plant)) as worker,
         contextlib.suppress(KeyboardInterrupt),
     ):
-        campaign = Campaign(worker, given.device, given.seed, given.ops)
+        campaign = Campaign(worker, given.seed, given.ops)
         for case, verdict in itertools.islice(_run(campaign, given), given.failures):
             failures += 1
             print(f"\nThis failed: {case}\n{verdict.fault}\n", flush=True)

@@ -21,9 +21,9 @@ class _Failed(Exception):
 
 
 class Campaign:
-    def __init__(self, worker, device, seed, ops):
+    def __init__(self, worker, seed, ops):
         self._worker, self._chance = worker, random.Random(seed)
-        self._cases = functools.partial(strategies.cases, self._chance, device, ops)
+        self._cases = functools.partial(strategies.cases, self._chance, worker.devices, ops)
         self.programs = set()  # the digests of those that ran clean
         self.tally = collections.Counter()
 

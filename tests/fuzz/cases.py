@@ -21,6 +21,9 @@ class Choices:
     """Each choice uses up a byte. Zero, which is what shrinking leaves, takes the first option."""
 
     def __init__(self, source):
+        self.refill(source)
+
+    def refill(self, source):
         self._bytes = iter(source)
 
     def below(self, count):

@@ -10,9 +10,6 @@ from zyxc.graph import build
 from zyxc.graph.node import ancestors
 from zyxc.tensor.handle import node_of, view_of
 
-OPS = {}  # Each takes a Graph and a node, and gives a node, or None if it does not apply.
-WEIGHTS = {}
-
 _SMALL = (2, 1, 1, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 33)
 _LARGE = (2, 1, 3, 5, 15, 24, 31, 32, 48, 64, 65, 100, 129, 257, 300, 1031)
 _MOST_ELEMENTS, _MOST_AXES = 40_000, 5
@@ -23,11 +20,13 @@ _CONSTANTS = (1, 0.0, -0.0, -1, 2, 0.5, 3, 0.1, 0.0, 1, math.inf, -math.inf, mat
 
 
 def op(weight):
-    def register(function):
-        OPS[function.__name__], WEIGHTS[function.__name__] = function, weight
+    """An op takes a Graph and a node, and gives a node, or None if it does not apply."""
+
+    def weighted(function):
+        function.weight = weight  # how often it is drawn
         return function
 
-    return register
+    return weighted
 
 
 class TooLarge(Exception):
@@ -37,7 +36,7 @@ class TooLarge(Exception):
 class Graph(Choices):
     """Its choices are those of the step that is being recorded."""
 
-    def __init__(self, case, tape):
+    def __init__(self, case, tape, ops):
         super().__init__(case.start)
         self.tape, self.is_large = tape, case.is_large
         self.inputs, self.state, self.held = [], [], []
@@ -45,8 +44,8 @@ class Graph(Choices):
         self._assigned = []
         self.values = [self.leaf(self._shape(), self.dtype(), self.among(self.inputs, None))]
         for name, choices in case.steps:
-            super().__init__(choices)
-            self._record(OPS[name])
+            self.refill(choices)
+            self._record(ops[name])
 
     def _record(self, function):
         x = self.among(*self.values[-1:] * 3 * len(self.values), *self.values)

@@ -26,6 +26,8 @@ def _layer(weight, rank):
                 return None
             return node_of(function(graph, view_of(graph.with_rank(graph.as_float(x), rank))))
 
+        return on_nodes
+
     return register
 
 
@@ -159,6 +161,18 @@ def normalize(graph, x):
 def activate(graph, x):
     functions = Tensor.relu, Tensor.relu, Tensor.sigmoid, Tensor.gelu, Tensor.silu, Tensor.softplus
     return node_of(graph.among(*functions)(view_of(graph.as_float(x))))
+
+
+@op(1)
+def noise(graph, x):
+    """Each replay draws afresh, from a count that is state."""
+    x = view_of(graph.as_float(x))
+    kind = graph.among("dropout", "dropout", "uniform", "normal", "whole")
+    if kind == "dropout":
+        return node_of(x.dropout(graph.among(0.5, 0.1)))
+    if kind == "whole":
+        return node_of(x + Tensor.randint(-3, 4, x.shape, x.dtype))
+    return node_of(x * (x.rand_like() if kind == "uniform" else x.randn_like()))
 
 
 @_layer(1, rank=2)

@@ -3,29 +3,34 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import random
 from unittest import mock
 
 from tests.kernel.pieces import random_schedule
-from zyxc.plan import search
+from zyxc.plan import placement, search
 from zyxc.plan.costs import Cost, Costs
 from zyxc.plan.hooks import intercepting
 from zyxc.plan.store import PlanStore
+from zyxc.rewrites import blas
 from zyxc.tune.tunable import Generated
 
 _GUESSED_SHARE = 0.2  # of kernels, which run under one of their template's own guesses
 _USUAL_LENGTH, _DRAWS = 2000, 4
+_KERNEL_SECONDS = 1e-5
+_PATTERN_SECONDS = _COPY_SECONDS = 1e-6  # Less, since they seldom get a chance.
+_SMALLEST_FOR_BLAS = 64  # multiply-adds; the real threshold is beyond every program here
 
 
 class _RandomCosts(Costs):
     """Any candidate may win. Only those that do are lowered, and get a schedule."""
 
-    def __init__(self, seed, tuner):
+    def __init__(self, seeds, tuner):
         super().__init__(tuner)
-        self._seed, self._scheduled = seed, set()
+        self._seed, self._scheduled = next(seeds), set()
 
     def _look_up(self, kernel):
-        usual = 1e-5 if isinstance(kernel, Generated) else 1e-6  # Patterns seldom get a chance.
+        usual = _KERNEL_SECONDS if isinstance(kernel, Generated) else _PATTERN_SECONDS
         return Cost({}, usual * self._chance(kernel).lognormvariate(0, 1.5), measured=False)
 
     def routine(self, kernel):
@@ -61,17 +66,28 @@ class _Unloaded:
 
 
 @contextlib.contextmanager
-def planning(seed):
-    """Seed 0 keeps the cost model. No stored plan is used, since it may be another seed's."""
+def planning(seed, devices=("c",)):
+    """Seed 0 keeps the cost model. No stored plan is used, since it may be another seed's.
+
+    `devices` are those that `device="auto"` chooses among.
+    """
 
     def unloaded(planner, program, options):
         plan = planner(program, options)
         return dataclasses.replace(plan, runner=functools.partial(_Unloaded, plan.runner))
 
-    costs = functools.partial(_RandomCosts, seed) if seed else Costs
+    # Each device takes its own, or a kernel would cost the same on all and no plan would span them.
+    seeds = itertools.count(seed, step=1000)
+    costs = functools.partial(_RandomCosts, seeds) if seed else Costs
     with (
         intercepting(unloaded),
         mock.patch.object(search, "Costs", costs),
+        mock.patch.object(placement, "Costs", costs),
+        mock.patch.object(
+            placement.copies, "copy_seconds", lambda a, b, _: _COPY_SECONDS * (a != b)
+        ),
+        mock.patch("zyxc.plan.devices.devices_for_auto", lambda: list(devices)),
+        mock.patch.object(blas, "_SMALLEST", _SMALLEST_FOR_BLAS),
         mock.patch.multiple(PlanStore, read=lambda _: None, write=lambda *_: None),
     ):
         yield

@@ -188,6 +188,8 @@ def contract(graph, x):
 
     def other_of(shape):
         leaf = graph.leaf(shape, x.dtype)
+        if graph.one_in(6):  # It does not vary along all of its axes.
+            return graph.among(graph.broadcast(leaf), leaf.like(graph.number(x.dtype)))
         return graph.among(leaf, leaf, leaf, graph.earlier(leaf), leaf * leaf)
 
     return product(graph, x, other_of)

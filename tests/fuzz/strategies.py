@@ -4,9 +4,8 @@ import platform
 
 from hypothesis import strategies as st
 
-from tests.fuzz import idioms  # noqa: F401 (it adds ops)
 from tests.fuzz.cases import Case
-from tests.fuzz.graphs import WEIGHTS
+from tests.fuzz.catalogue import OPS
 from zyxc.egraph import rule_names
 from zyxc.plan.planner import disableable
 
@@ -20,13 +19,13 @@ def _weighted(weights):
     return st.sampled_from([option for option, weight in weights.items() for _ in range(weight)])
 
 
-def cases(chance, device, ops):
+def cases(chance, devices, ops):
     """What takes long to change is the same for all: the subset of rules, and the target."""
     patterns = tuple(sorted(disableable() - rule_names()))
     share = chance.choice([0.1, 0.3, 0.7])
     subset = tuple(name for name in sorted(rule_names()) if chance.random() < share)
-    flags = chance.choice(_VECTOR_WIDTHS.get(platform.machine(), [""])) if device == "c" else ""
-    step = st.tuples(_weighted({name: WEIGHTS[name] for name in ("nothing", *ops)}), _CHOICES)
+    flags = chance.choice(_VECTOR_WIDTHS.get(platform.machine(), [""])) if "c" in devices else ""
+    step = st.tuples(_weighted({name: OPS[name].weight for name in ("nothing", *ops)}), _CHOICES)
     lengths = _weighted({_MOST_STEPS: 19, _MOST_STEPS_AT_TIMES: 1})
     return st.builds(
         Case,
@@ -34,9 +33,9 @@ def cases(chance, device, ops):
         plan=st.integers(0, 15),
         values=st.integers(0, 99),
         is_large=_weighted({False: 4, True: 1}),
-        precision=_weighted({None: 24, "bf16": 1}),
+        precision=_weighted({None: 23, "bf16": 1, "f16": 1}),
         disable=_weighted({(): 1, patterns: 2, patterns + subset: 2}),
-        threads=st.just(chance.choice([2, 3, 3, 5]) if device == "c" else 1),
+        threads=st.just(chance.choice([2, 3, 3, 5]) if "c" in devices else 1),
         flags=st.just(flags),
         steps=lengths.flatmap(
             lambda most: st.lists(step, min_size=_FEWEST_STEPS, max_size=most).map(tuple)

@@ -16,9 +16,9 @@ _REPORT_LINES = 30
 
 
 class Worker:
-    def __init__(self, folder, device, sanitizer=None, plant=None):
+    def __init__(self, folder, devices, sanitizer=None, plant=None):
         """`folder` takes the caches and what the process prints."""
-        self._device, self._log = device, Path(folder, "errors.txt")
+        self.devices, self._log = devices, Path(folder, "errors.txt")
         self._preparation = self._log, sanitizer, plant
         self._environment = {
             **dict.fromkeys(("ZYXC_CACHE", "XDG_CACHE_HOME"), str(folder)),
@@ -53,7 +53,7 @@ class Worker:
         with mock.patch.dict(os.environ, self._environment):
             context = multiprocessing.get_context("spawn")
             self._pool = self._pool or ProcessPoolExecutor(1, context, _prepare, self._preparation)
-            return self._pool.submit(_check, cases, self._device)
+            return self._pool.submit(_check, cases, self.devices)
 
 
 def _prepare(log, sanitizer, plant):
@@ -69,9 +69,9 @@ def _prepare(log, sanitizer, plant):
         PLANTS[plant]()
 
 
-def _check(cases, device):
+def _check(cases, devices):
     faulthandler.dump_traceback_later(_PATIENCE_SECONDS + _MORE_PER_CASE * len(cases), exit=True)
     try:
-        return trials.check(cases, device)
+        return trials.check(cases, devices)
     finally:
         faulthandler.cancel_dump_traceback_later()
