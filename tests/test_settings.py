@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from zyxc import BackendError, SettingError, Tape, Tensor, machine, settings
+from zyxc import BackendError, SettingError, Tape, Tensor, settings
 
 
 @pytest.fixture
@@ -98,25 +98,3 @@ def test_each_debug_bit_prints_its_topic_even_for_a_stored_plan(
     output, errors = capsys.readouterr()
     assert not output
     assert sum(bit for bit, sign in SIGNS.items() if sign in errors) == bits
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "threads"),
-    [
-        ("0::/", {"cpu.max": "max 100000"}, 8),
-        ("0::/", {"cpu.max": "250000 100000"}, 3),
-        ("0::/a/b", {"a/cpu.max": "200000 100000", "a/b/cpu.max": "400000 100000"}, 2),
-        ("0::/elsewhere", {"cpu.max": "1600000 100000"}, 8),
-        ("3:cpu,cpuacct:/a", {"cpu/a/cpu.cfs_quota_us": "5", "cpu/a/cpu.cfs_period_us": "10"}, 1),
-        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "10"}, 8),
-    ],
-)
-def test_threads_default_to_the_usable_cores(membership, files, threads, tmp_path, monkeypatch):
-    for name, text in {"membership": membership, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "membership")
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)), raising=False)
-    monkeypatch.setenv("ZYXC_CACHE", str(tmp_path))
-    assert settings.current().threads == threads

@@ -1,11 +1,12 @@
 """With no compiler on the machine, the one in the `cc` extra builds the kernels."""
 
+import importlib.util
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
+from tests.availability import unavailable
 
 SCRIPT = """
 import zyxc
@@ -17,7 +18,8 @@ print(step.plan.device, step.replay([x])[0].item())
 
 
 def test_a_freeze_compiles_with_ziglang(tmp_path, empty_cache):
-    pytest.importorskip("ziglang")
+    if not importlib.util.find_spec("ziglang"):
+        unavailable("needs ziglang")
     root = str(Path(__file__).parents[2])
     environment = os.environ | {"PATH": str(tmp_path), "CC": "", "PYTHONPATH": root}
     result = subprocess.run(

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import shutil
@@ -11,12 +12,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.tune.test_database import DEVICE, SAMPLE, SEARCH
+from tests.cli.running import outcome_of
+from tests.tune.records import DEVICE, SAMPLE, SEARCH
 from zyxc import settings
 from zyxc.autotune_db import Device, Store, exchange
 from zyxc.autotune_db import store as store_module
 from zyxc.backends.devices import backend_for
-from zyxc.cli import db, main
+from zyxc.cli import db
 
 RECORDS = [*SAMPLE, SEARCH]
 # Every release must read it.
@@ -25,12 +27,7 @@ EXPORTED = Path(__file__).parents[1] / "tune" / "version_1.jsonl"
 
 @pytest.fixture
 def run(capsys, empty_cache):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main(["db", *map(str, arguments)])
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+    return functools.partial(outcome_of, capsys, "db")
 
 
 @pytest.fixture

@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
+from tests.cli.running import outcome_of
 from zyxc.backends.c import toolchain
 from zyxc.backends.devices import ON_HOST
-from zyxc.cli import examiner, main
+from zyxc.cli import examiner
 
 
 @pytest.fixture
@@ -16,10 +17,8 @@ def doctor(capsys, empty_cache, monkeypatch):
     monkeypatch.setattr(examiner, "BACKENDS", ON_HOST)  # GPUs take seconds each.
 
     def doctor(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main(["doctor", *arguments])
-        output, errors = capsys.readouterr()
-        return stop.value.code, json.loads(output) if arguments else output, errors
+        code, output, errors = outcome_of(capsys, "doctor", *arguments)
+        return code, json.loads(output) if arguments else output, errors
 
     return doctor
 

@@ -1,18 +1,14 @@
+import functools
 import re
 
 import pytest
 
-from zyxc.cli import main
+from tests.cli.running import outcome_of
 
 
 @pytest.fixture
 def run(capsys):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main(arguments)
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+    return functools.partial(outcome_of, capsys)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import functools
 import re
 import subprocess
 import sys
@@ -5,27 +6,15 @@ import sys
 import numpy as np
 import pytest
 
+from tests.cli.running import outcome_of
+from tests.cli.stripes import write_stripes
 from tests.io.idx_files import write
-from zyxc.cli import datasets, main
+from zyxc.cli import datasets
 
 
 @pytest.fixture
 def run(capsys):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main(["train", *map(str, arguments)])
-        return stop.value.code, *capsys.readouterr()
-
-    return run
-
-
-def write_stripes(folder, split, count, width=5):
-    """Noisy images in three classes, sorted by label: 1, 4 or 7, by which row is bright."""
-    rows = np.arange(count) * 3 // max(count, 1)
-    images = np.random.default_rng(count).integers(0, 60, (count, 3, width), np.uint8)
-    images[np.arange(count), rows] += 190
-    write(folder / f"{split}-images-idx3-ubyte.gz", images)
-    write(folder / f"{split}-labels-idx1-ubyte", np.uint8(3 * rows + 1))
+    return functools.partial(outcome_of, capsys, "train")
 
 
 def accuracy(output):
@@ -67,7 +56,8 @@ def test_idx_files_of_any_size_and_labels_are_learnt(run, tmp_path, backend):
 
 def test_without_test_files_a_fifth_is_held_out(run, tmp_path):
     write_stripes(tmp_path, "train", 30)
-    _, output, _ = run("--data", tmp_path, "--epochs", 1)
+    code, output, _ = run("--data", tmp_path, "--epochs", 1)
+    assert code == 0
     assert "24 to train, 6 held out" in output
     assert "batches of 24" in output
 

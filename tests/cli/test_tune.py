@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import random
 import re
@@ -10,14 +11,15 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 
 import zyxc
+from tests.cli.running import outcome_of
 from zyxc import Tape, Tensor, ZyxcWarning, settings
 from zyxc.autotune_db import Search, Store, Trial, Verdict
 from zyxc.backends import cache
-from zyxc.cli import main
 from zyxc.cli.targets import freezes_of
 from zyxc.cli.tune import _share_of_first
 
@@ -44,12 +46,7 @@ TUNE = [sys.executable, "-m", "zyxc", "tune"]
 def run(capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main(list(map(str, arguments)))
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+    return functools.partial(outcome_of, capsys)
 
 
 @pytest.fixture
@@ -108,8 +105,8 @@ def test_a_stored_plan_gives_way_to_better_records_only(empty_cache, monkeypatch
             store.add([dataclasses.replace(trial, identity=str(len(records())), **changes)])
 
     def is_stored():
-        with monkeypatch.context() as patch, contextlib.suppress(TypeError):
-            patch.setattr("zyxc.plan.planner.search", None)
+        with monkeypatch.context() as patch, contextlib.suppress(InterruptedError):
+            patch.setattr("zyxc.plan.planner.search", mock.Mock(side_effect=InterruptedError))
             return bool(doubling(301))
 
     tuned = doubling(301, tune=600).plan.kernels[0]

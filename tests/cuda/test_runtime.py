@@ -1,4 +1,4 @@
-"""What is CUDA's alone: finding it, graphs, contexts, users' kernels and cuBLAS."""
+"""What is CUDA's alone: finding it, graphs, contexts and users' kernels."""
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
@@ -8,24 +8,17 @@ import pytest
 
 import zyxc
 from tests import processes
-from tests.availability import unavailable
 from tests.cuda.emulator import native
-from tests.gpu.test_custom import ARRAYS, SOURCES, assert_right, gated, registered
-from tests.gpu.test_runtime import training_step
-from tests.patterns.harness import assert_agree, forced, freeze, freeze_with, normal, patterns_in
+from tests.gpu.gate import ARRAYS, SOURCES, assert_right, frozen_gate, gated, registered
+from tests.gpu.training import training_step
+from tests.patterns.harness import patterns_in
 from zyxc import BackendError, Tensor, settings
 from zyxc.backends.cache import Cache
 from zyxc.backends.devices import backend_for
 from zyxc.backends.executable import Code
 from zyxc.backends.gpu import platforms
-from zyxc.plan import registry
-from zyxc.rewrites import cublas
 
 SOURCE = SOURCES["cuda"].replace("SIZE", "100")
-
-
-def frozen_gate():
-    return freeze(lambda _, a, b: [gated(a, b)], ARRAYS)
 
 
 def test_a_replay_is_one_graph_launch(emulated):
@@ -34,11 +27,8 @@ def test_a_replay_is_one_graph_launch(emulated):
     emulated.driver.calls.clear()
     losses += [step.replay(batch)[0] for _ in range(5)]
     calls = emulated.driver.calls
-    assert (calls["cuGraphLaunch"], calls["cuLaunchKernel"], calls["cuGraphInstantiate"]) == (
-        5,
-        0,
-        0,
-    )
+    assert calls["cuGraphLaunch"] == 5
+    assert calls["cuLaunchKernel"] == calls["cuGraphInstantiate"] == 0
     assert calls["cuGraphExecKernelNodeSetParams"] == 5  # for the kernel that writes the new loss
     on_host, _, batch = training_step("c")
     expected = [on_host.replay(batch)[0].item() for _ in losses]
@@ -184,55 +174,3 @@ def test_a_users_faulty_kernel_is_reported_and_harms_nothing(cuda):
             step = frozen_gate()
         assert patterns_in(step) == []
         assert_right(step)
-
-
-@pytest.fixture
-def with_cublas(cuda, request, monkeypatch):
-    """Gives the emulator's cuBLAS, which takes products of any size, or None on a real GPU."""
-    if cuda:
-        if not cublas._library():
-            unavailable("needs nvidia-cublas")
-        yield None
-        return
-    library = request.getfixturevalue("emulated").cublas
-    before = registry.in_force()
-    monkeypatch.setattr(cublas, "_library", lambda: library.path)
-    monkeypatch.setattr(cublas, "is_worth_a_call", lambda match: True)
-    cublas.register()
-    yield library
-    for entry in registry.in_force():
-        if entry not in before:
-            registry.remove(entry)
-
-
-def test_cublas(with_cublas, monkeypatch):
-    m, k, n = (13, 7, 5) if with_cublas else (301, 203, 157)
-    for variant, function, shapes in (
-        ("", lambda _, a, b: [(a @ b).relu()], [(m, k), (k, n)]),
-        ("/left-transposed", lambda _, a, b: [a.T @ b], [(k, m), (k, n)]),
-        ("/right-transposed", lambda _, a, b: [a.linear(b)], [(m, k), (n, k)]),
-        ("/linear", lambda _, a, b: [a @ b.T], [(3, m, k), (n, k)]),
-    ):
-        arrays = normal(*shapes)
-        step, reference = freeze_with([f"cublas-matmul{variant}"], function, arrays)
-        earlier = step.replay(arrays)  # It is held, so the next result has another address.
-        if with_cublas and variant == "/linear":  # The graph cannot be updated to this.
-            monkeypatch.setattr(with_cublas, "steps", 2)
-        assert_agree(step, reference, [-arrays[0], arrays[1]], tolerance=1e-4)  # TF32 would miss.
-        np.testing.assert_allclose(earlier[0], reference.replay(arrays)[0], atol=1e-4)
-
-
-@pytest.mark.parametrize("precision", ["bf16", "f16"])
-def test_cublas_takes_narrow_operands(with_cublas, precision):
-    def layer(tape, x, weight):
-        y = x.linear(weight)
-        return [y, *tape.gradient(y * y, [x, weight])]
-
-    arrays = normal((13, 5), (7, 5)) if with_cublas else normal((304, 160), (208, 160))
-    arrays = [np.round(each / 2) for each in arrays]  # No sum is rounded, in whatever order.
-    variants = ("", "/left-transposed", "/right-transposed")
-    names = [f"cublas-matmul{variant}/{precision}" for variant in variants]
-    with forced(*names):
-        step = freeze(layer, arrays, precision=precision)
-    assert patterns_in(step) == sorted(names), step.explain()
-    assert_agree(step, freeze(layer, arrays, precision=precision, device="reference"), arrays)

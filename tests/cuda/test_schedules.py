@@ -8,22 +8,22 @@ import pytest
 from tests import devices
 from tests.gpu.schedules import faults
 from tests.kernel import pieces
-from tests.patterns import test_attention as attention
-from tests.precision import test_kernels as narrow
+from tests.kernel.checking import executable_of
+from tests.patterns import attention
+from tests.patterns.harness import assert_agree
+from tests.precision import products as narrow
 from zyxc import DType, settings
 from zyxc.backends.cuda.dialect import target_of
 from zyxc.backends.devices import backend_for
-from zyxc.backends.executable import Executable
 from zyxc.graph import build
 from zyxc.graph.ops import COMPARISONS, TRANSCENDENTAL, Op
 from zyxc.graph.program import Program
 from zyxc.kernel.generator import Generator
 from zyxc.kernel.gpu.grid import GpuBuilder
 from zyxc.kernel.index import fixed
-from zyxc.kernel.listing import verify
 from zyxc.kernel.loops import Access, Define, Space, Store, walk
 from zyxc.kernel.lowering import Piece
-from zyxc.tune.bench import Bench, Rejected, forms_of
+from zyxc.tune.bench import Bench, Rejected
 
 TRANSPOSES = ("mk,kn->mn", "mk,nk->mn", "km,kn->mn", "km,nk->mn")
 
@@ -38,7 +38,7 @@ PRODUCTS += [each for each in narrow.PRODUCTS if each[0] != "mk,k->m"]
 
 
 def loaded(backend, piece, kernel):
-    return backend.load(Executable.of_routine(backend.render(kernel), *forms_of(piece)))
+    return backend.load(executable_of(backend, piece, kernel))
 
 
 def seeds(request):
@@ -64,7 +64,7 @@ def test_random_schedules_on_tensor_cores(cuda, at, request):
         drawn = (pieces.random_schedule(generator.template, chance) for _ in itertools.count())
         schedule = next(each for each in drawn if each["tensor"] and each["ahead"] >= (at < 4))
         assert generator.template.settled(schedule) == schedule
-        verify(kernel := generator.kernel(schedule))
+        kernel = generator.kernel(schedule)
         assert f"mma_{dtype.name.lower()}" in backend.render(kernel).codes[0].source
         Bench(piece, is_strict=True).check(loaded(backend, piece, kernel), limit=0)
 
@@ -115,7 +115,7 @@ def test_every_operation(emulated, name):
 def test_attention(emulated):
     arrays = attention.operands((1, 2), 35, 67, 5, 17, shared=(1, 1))
     both = attention.both_ways("attention/causal", attention.sdpa(is_causal=True), arrays)
-    attention.assert_agree(*both, arrays)
+    assert_agree(*both, arrays)
 
 
 def default_of(equation, dtype, architecture, size=2048):

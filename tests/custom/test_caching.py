@@ -1,14 +1,12 @@
 """What makes a stored plan a hit or a miss, and what other processes see."""
 
-import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import zyxc
+from tests import processes
 from tests.custom.kernels import SWIGLU, elementwise, freeze, normal, register, swiglu, used
 from zyxc import settings
 from zyxc.backends.c.toolchain import find_toolchain
@@ -92,10 +90,7 @@ print(json.dumps({{
 
 def run(setup, *folders):
     path = os.pathsep.join(map(str, [Path(__file__).parents[2], *folders]))
-    command = [sys.executable, "-c", SCRIPT.format(setup)]
-    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True)
-    assert result.returncode == 0, result.stderr.decode()
-    return json.loads(result.stdout)
+    return processes.run(SCRIPT.format(setup), PYTHONPATH=path)
 
 
 def test_a_second_process_needs_no_search_and_warns_again():

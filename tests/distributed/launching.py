@@ -14,7 +14,8 @@ def mpiexec(ranks, *arguments, **variables):
     """The finished job of Python with `arguments`. One that hangs fails the test."""
     command = [MPIEXEC, "-n", str(ranks), sys.executable, *arguments]
     root, pipe = Path(__file__).parents[2], subprocess.PIPE
-    environment = os.environ | variables
+    # NumPy's threads spin while they wait, on the cores that the other ranks need.
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"} | variables
     with subprocess.Popen(
         command,
         env=environment,

@@ -237,9 +237,10 @@ def a_saved_tape_keeps_its_collectives(folder):
         )
 
 
-# These two run only by name, as they need a compiler or exactly two ranks.
+# These two need a compiler and exactly two ranks. They come last, as one changes the cache.
 
 
+@scenario
 def one_rank_searches_for_all(folder):
     """With a cache for each rank, as on separate machines."""
     os.environ["ZYXC_CACHE"] = str(folder / f"cache-{rank()}")
@@ -251,6 +252,7 @@ def one_rank_searches_for_all(folder):
     assert step.replay([x])[0].numpy()[0, 0] == 64 * 2.5 + rank() + 1
 
 
+@scenario
 def buckets_arrive_while_a_rank_computes(folder):
     """Rank 1 never waits until rank 0 has its result, so only its own thread can have sent it."""
     values = np.ones(1 << 20, np.float32)
@@ -269,7 +271,7 @@ def buckets_arrive_while_a_rank_computes(folder):
 if __name__ == "__main__":
     folder, *names = sys.argv[1:]
     for name in names or SCENARIOS:
-        globals()[name](Path(folder))
+        SCENARIOS[name](Path(folder))
         all_reduce([])
         if rank() == 0:
             print(name, flush=True)

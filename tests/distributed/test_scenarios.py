@@ -33,7 +33,3 @@ def test_three_ranks_on_the_reference_backend(run):
 def test_two_ranks_on_a_gpu(run, device, monkeypatch):
     devices.use(device, monkeypatch)
     run(2, "replays_follow_one_process")
-
-
-def test_one_rank_searches_and_sending_needs_no_waiting(run):
-    run(2, "one_rank_searches_for_all", "buckets_arrive_while_a_rank_computes", ZYXC_BACKEND="c")

@@ -279,7 +279,7 @@ print(os.wait()[1], os.environ["RAYON_NUM_THREADS"])
 def test_a_cache_key_needs_no_egglog():
     script = """
 import sys
-from zyxc.egraph import rule_names, rules_digest, rules_digest
+from zyxc.egraph import rule_names, rules_digest
 print(rules_digest(), len(rule_names()), "egglog" in sys.modules)
 """
     assert run_python(script) == [f"{rules_digest()} {len(rule_names())} False"]

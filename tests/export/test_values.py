@@ -1,6 +1,5 @@
 """Exported C gives the bits of a replay, however it is built."""
 
-import platform
 import subprocess
 import sys
 
@@ -9,9 +8,8 @@ import pytest
 
 import zyxc
 from tests.export.programs import STRICT, assert_same_bits, build, exported, run_on
+from tests.kernel.cpus import on_x86
 from zyxc import DType, Tape, Tensor, nn
-
-on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="uses flags of x86-64")
 
 
 def frozen(function, *inputs, **options):

@@ -98,7 +98,6 @@ def test_three_workers_tune_one_tape_and_one_is_killed(server, database, tmp_pat
     repeated = 1 + len(on_record) - len(set(map(repr, on_record)))  # with the one that was cut off
     assert sum(made) + len(victims) <= len(on_record) and repeated < 0.1 * len(on_record)
     assert "[I " not in output("first") + output("second")  # Optuna's own log
-    print(f"{len(on_record)} trials, {made} by the survivors, {repeated} repeated")
 
     monkeypatch.delenv("ZYXC_TUNE")
     plans = []

@@ -4,50 +4,14 @@ import numpy as np
 import pytest
 
 import zyxc
-from tests.patterns.harness import freeze, normal, patterns_in
+from tests.gpu.gate import ARRAYS, assert_right, frozen_gate, gated, registered
+from tests.patterns.harness import patterns_in
 from zyxc import Tensor
-
-SOURCES = {
-    "opencl": """__kernel void zyxc_kernel(
-        __global const float *a, __global const float *b, __global float *y) {
-      int i = get_global_id(1) * get_global_size(0) + get_global_id(0);
-      if (i < SIZE) y[i] = a[i] * b[i] + a[i];
-    }""",
-    "cuda": """extern "C" __global__ void zyxc_kernel(const float *a, const float *b, float *y) {
-      int i = (blockIdx.y * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x;
-      if (i < SIZE) y[i] = a[i] * b[i] + a[i];
-    }""",
-    "wgpu": """@group(0) @binding(0) var<storage, read> a: array<f32>;
-    @group(0) @binding(1) var<storage, read> b: array<f32>;
-    @group(0) @binding(2) var<storage, read_write> y: array<f32>;
-    @compute @workgroup_size(32)
-    fn zyxc_kernel(@builtin(global_invocation_id) id: vec3<u32>) {
-      let i = id.y * 64u + id.x;
-      if (i < SIZE) { y[i] = a[i] * b[i] + a[i]; }
-    }""",
-}
-ARRAYS = normal((100,), (100,))
-
-
-def gated(a, b):
-    return a * b + a
-
-
-def registered(gpu, size=100, text=None, **launch):
-    source = (text or SOURCES[gpu]).replace("SIZE", str(size))
-    launch = {"groups": (2, 2), "threads": (32,)} | launch
-    return zyxc.register_pattern(
-        "gated", gated, ARRAYS, lambda _: zyxc.Source(source, **launch), gpu, force=True
-    )
-
-
-def assert_right(frozen):
-    np.testing.assert_allclose(frozen.replay(ARRAYS)[0].numpy(), gated(*ARRAYS), atol=1e-6)
 
 
 def test_a_right_kernel_is_used(gpu):
     with registered(gpu):
-        frozen = freeze(lambda _, a, b: [gated(a, b)], ARRAYS)
+        frozen = frozen_gate()
     assert patterns_in(frozen) == ["gated"]
     assert frozen.plan.kernels[0].measured
     assert_right(frozen)
@@ -63,7 +27,7 @@ def test_a_right_kernel_is_used(gpu):
 )
 def test_a_wrong_kernel_is_never_used(gpu, mistake, reason):
     with registered(gpu, **mistake), pytest.warns(zyxc.ZyxcWarning, match=reason):
-        frozen = freeze(lambda _, a, b: [gated(a, b)], ARRAYS)
+        frozen = frozen_gate()
     assert patterns_in(frozen) == []
     assert_right(frozen)
 
@@ -72,7 +36,7 @@ def test_a_write_past_the_end_is_caught(gpu):
     if gpu == "wgpu":
         pytest.skip("WebGPU itself keeps every access within its binding")
     with registered(gpu, size=101), pytest.warns(zyxc.ZyxcWarning, match="after its end"):
-        assert patterns_in(freeze(lambda _, a, b: [gated(a, b)], ARRAYS)) == []
+        assert patterns_in(frozen_gate()) == []
 
 
 def test_a_failed_check_comes_before_a_users_kernel_writes_state(gpu):
@@ -99,4 +63,4 @@ def test_a_failed_check_comes_before_a_users_kernel_writes_state(gpu):
 )
 def test_a_launch_that_cannot_be_is_named(gpu, launch, message):
     with registered(gpu, **launch), pytest.raises(zyxc.ZyxcError, match=message):
-        freeze(lambda _, a, b: [gated(a, b)], ARRAYS)
+        frozen_gate()

@@ -1,13 +1,10 @@
 """The rows of the op tables against PyTorch, with their gradients, frozen for a GPU."""
 
-import functools
-
 import pytest
 
 from tests import devices
-from tests.ops.harness import run_frozen, tables
+from tests.ops.harness import check_frozen, tables
 
-# Freezing has a fixed cost, so rows share a tape.
 BATCH_SIZE = 20
 ONE_IN = 16
 ROWS = {
@@ -24,27 +21,14 @@ def pytest_generate_tests(metafunc):
         (name,), marks = getattr(device, "values", [device]), getattr(device, "marks", ())
         titles = [each for each in ROWS if devices.is_sampled(metafunc.config, name, each, ONE_IN)]
         for start in range(0, len(titles), BATCH_SIZE):
-            batch = tuple(titles[start : start + BATCH_SIZE])
+            part = titles[start : start + BATCH_SIZE]
+            batch = tuple(map(ROWS.get, part))
             both = [*marks, pytest.mark.xdist_group(f"{name}-{start}")]
-            cases += (pytest.param(name, x, batch, id=f"{name}-{x}", marks=both) for x in batch)
-    metafunc.parametrize(("device", "title", "batch"), cases)
+            for title, row in zip(part, batch, strict=True):
+                cases.append(pytest.param(name, row, batch, id=f"{name}-{title}", marks=both))
+    metafunc.parametrize(("device", "row", "batch"), cases)
 
 
-@functools.lru_cache(maxsize=1)
-def replayed(device, batch):
-    """The results by title, or the error if some row breaks the tape: each is then tried alone."""
-    try:
-        return dict(zip(batch, run_frozen([ROWS[title] for title in batch]), strict=True))
-    except Exception as error:
-        return error
-
-
-def test_frozen(device, title, batch, monkeypatch):
+def test_frozen(device, row, batch, monkeypatch):
     devices.use(device, monkeypatch)
-    row, results = ROWS[title], replayed(device, batch)
-    if not isinstance(results, Exception):
-        row.check(results[title])
-        return
-    row.check(run_frozen([row])[0])
-    if title == batch[0]:
-        raise AssertionError("this row passes alone, but its batch failed") from results
+    check_frozen(row, batch)

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import zyxc
-from tests.gpu.test_custom import ARRAYS, gated, registered
-from tests.gpu.test_runtime import training_step
-from tests.patterns.harness import freeze, normal, patterns_in
+from tests.gpu.gate import frozen_gate, registered
+from tests.gpu.training import training_step
+from tests.patterns.harness import normal, patterns_in
 from zyxc import Tape, Tensor
 from zyxc.backends import split
 from zyxc.backends.c.runner import CRunner
@@ -142,7 +142,7 @@ def test_an_independent_copy_overlaps_with_kernels(gpu, costs, monkeypatch):
 def test_a_forced_pattern_is_used_although_other_plans_are_cheaper(gpu, costs):
     costs(lambda device, *_: 1e-6 if device == "c" else 1.0)
     with registered(gpu):
-        frozen = freeze(lambda _, a, b: [gated(a, b)], ARRAYS, device="auto")
+        frozen = frozen_gate(device="auto")
     assert (frozen.plan.device, patterns_in(frozen)) == (gpu, ["gated"])
     assert "a pattern is forced" in frozen.explain()
 

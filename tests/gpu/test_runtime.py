@@ -7,8 +7,9 @@ import pytest
 
 import zyxc
 from tests import processes
+from tests.gpu.training import training_step
 from tests.patterns.harness import normal
-from zyxc import BackendError, Tape, Tensor, nn, optim
+from zyxc import BackendError, Tape, Tensor, nn
 from zyxc.backends.devices import canonical_device
 from zyxc.backends.gpu import platforms
 from zyxc.backends.gpu.driver import MOST_PENDING, Adapter, OutOfMemory
@@ -27,17 +28,6 @@ def traffic(gpu, monkeypatch):
 
             monkeypatch.setattr(driver, name, noted)
     return calls
-
-
-def training_step(place, **options):
-    zyxc.manual_seed(0)
-    model = nn.Sequential(nn.Linear(24, 32), nn.Tanh(), nn.Linear(32, 4))
-    x, y = Tensor(*normal((16, 24)), device=place), Tensor(np.arange(16) % 4, device=place)
-    optimizer = optim.SGD(0.1, momentum=0.9)
-    with Tape(model) as tape:
-        loss = model(x).cross_entropy(y)
-        optimizer.update(model, tape.gradient(loss, model))
-        return tape.freeze([loss], inputs=[x, y], **options), model, [x, y]
 
 
 def test_state_and_tensors_stay_on_the_device_in_pooled_memory(gpu, traffic):

@@ -59,7 +59,8 @@ def test_random_schedules_are_clean_under_oclgrind(seed, request, tmp_path):
 
 def test_attention_is_clean_under_oclgrind(tmp_path):
     script = """
-from tests.patterns.test_attention import assert_agree, both_ways, operands, sdpa
+from tests.patterns.attention import both_ways, operands, sdpa
+from tests.patterns.harness import assert_agree
 arrays = operands((1, 2), 35, 67, 5, 17, shared=(1, 1))
 assert_agree(*both_ways("attention/causal", sdpa(is_causal=True), arrays), arrays)
 """

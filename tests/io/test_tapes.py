@@ -5,13 +5,13 @@ import random
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import zyxc
+from tests.io.tape_files import SAMPLES, rewritten
 from tests.ops.harness import tables
 from zyxc import DType, FormatError, Tape, TapeError, Tensor, ZyxcWarning, nn, optim
 from zyxc.fields import Field
@@ -20,9 +20,6 @@ from zyxc.graph.interpreter import interpret
 from zyxc.graph.ops import MARKERS, Op
 from zyxc.plan.hooks import intercepting
 from zyxc.tensor import tapefile
-
-# Every release must read these.
-SAMPLES = Path(__file__).parent / "samples"
 
 
 def training_step(**options):
@@ -41,18 +38,6 @@ def losses(step, batch, count=3):
 
 def code(step):
     return [(kernel.source, kernel.schedule) for kernel in step.plan.kernels]
-
-
-def rewritten(source, path, change):
-    """The tape with `change(tape, metadata)` made to it, and a checksum that agrees."""
-    with safetensors.safe_open(source, "numpy") as file:
-        metadata = file.metadata()
-    arrays, tape = tapefile.read(source).arrays, json.loads(metadata["tape"])
-    change(tape, metadata)
-    text = json.dumps(tape)
-    metadata |= {"tape": text, "crc32": tapefile._checksum(text, arrays)}
-    safetensors.numpy.save_file(safetensors.numpy.load_file(source), path, metadata)
-    return path
 
 
 @pytest.fixture

@@ -12,38 +12,10 @@ import safetensors.torch
 import torch
 
 import zyxc
+from tests.io.weight_files import MATRIX, WRITERS, write_gguf, write_npy, write_npz
 from zyxc import DType, FormatError, Tensor, load_weights, nn, save_weights
 from zyxc.io import weights
 
-MATRIX = np.arange(64, dtype=np.float32).reshape(2, 32) / 8
-
-
-def write_npy(path, array):
-    with path.open("wb") as file:
-        np.save(file, array)
-
-
-def write_npz(path, array, save=np.savez):
-    with path.open("wb") as file:
-        save(file, w=array)
-
-
-def write_gguf(path, array, kind=None, **options):
-    writer = gguf.GGUFWriter(path, "test", **options)
-    writer.add_tensor("w", array.copy(), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-WRITERS = {
-    "safetensors": lambda path, array: path.write_bytes(safetensors.numpy.save({"w": array})),
-    "npy": write_npy,
-    "npz": write_npz,
-    "compressed": lambda path, array: write_npz(path, array, np.savez_compressed),
-    "gguf": write_gguf,
-}
 every_format = pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
 
 

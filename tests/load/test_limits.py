@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from tests import processes
-from zyxc import DType, FormatError, ShapeError, Tape, TapeError, Tensor, load, machine, nn
+from tests.io.tape_files import SAMPLES
+from zyxc import DType, FormatError, ShapeError, Tape, TapeError, Tensor, load, nn
 from zyxc.graph import encoding, limits
 from zyxc.tune import trials
 
@@ -91,7 +92,7 @@ def test_too_many_nodes(backend, end, monkeypatch):
 def test_too_many_nodes_in_a_file(monkeypatch):
     monkeypatch.setattr(encoding, "MOST_NODES", 5)
     with pytest.raises(FormatError, match="at most 5 nodes"):
-        load(Path(__file__).parents[1] / "io" / "samples" / "adam_1.zyxc")
+        load(SAMPLES / "adam_1.zyxc")
 
 
 def frozen(function, x, **options):
@@ -153,24 +154,3 @@ def test_what_is_too_large_to_time_is_modelled(empty_cache, monkeypatch):
     step = frozen(lambda x: (x * 2).sum(1), x, tune=1)
     assert (step.plan.trials, step.plan.measured) == (0, False) and 0 < step.plan.seconds < 1
     assert "modelled" in step.explain() and step.replay([x])[0].tolist() == [200] * 200
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "nbytes"),
-    [
-        ("0::/a/b", {"a/memory.max": "4096", "a/b/memory.max": "max"}, 4096),
-        ("5:memory:/a", {"memory/a/memory.limit_in_bytes": "8192"}, 8192),
-        ("0::/", {"memory.max": "4096", "facts": "SwapTotal:     2 kB"}, 6144),
-    ],
-)
-def test_a_container_has_less(membership, files, nbytes, tmp_path, monkeypatch):
-    for name, text in {"membership": membership, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    for name, path in {
-        "_CGROUPS": "",
-        "_OWN_CGROUPS": "membership",
-        "_MEMORY_FACTS": "facts",
-    }.items():
-        monkeypatch.setattr(machine, name, tmp_path / path)
-    assert machine.usable_memory.__wrapped__() == nbytes

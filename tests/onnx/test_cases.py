@@ -16,7 +16,7 @@ def test_no_case_is_wrong_and_few_are_refused():
         outcome, why = cases.outcome_of(name)
         by_outcome[outcome][name] = why
     assert by_outcome[cases.WRONG] == by_outcome[cases.CRASHED] == {}
-    assert len(by_outcome[cases.PASSED]) >= 1990
+    assert len(by_outcome[cases.PASSED]) >= 1991
 
 
 @pytest.mark.parametrize("backend", ["c"], indirect=True)

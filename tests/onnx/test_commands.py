@@ -1,12 +1,14 @@
 """`zyxc run`, and ONNX files as the target of other commands."""
 
+import functools
+
 import numpy as np
 import onnx
 import pytest
 
 import zyxc
+from tests.cli.running import outcome_of
 from tests.onnx.models import floats, parsed
-from zyxc.cli import main
 
 TEXT = """f (float[n, 3] x, int64[n] rows) => (float[n, 2] y, float[n, 2] file) {
     y = MatMul(x, weight)
@@ -21,13 +23,7 @@ def zyxc_command(capsys, tmp_path, monkeypatch):
     onnx.save(parsed(TEXT, weight=floats(3, 2)), "m.onnx")
     np.save("x.npy", np.asfortranarray(floats(4, 3).astype(">f4")))
     np.save("rows.npy", np.array([3, 2, 1, 0]))
-
-    def command(*arguments):
-        with pytest.raises(SystemExit) as ending:
-            main(arguments)
-        return ending.value.code, *capsys.readouterr()
-
-    return command
+    return functools.partial(outcome_of, capsys)
 
 
 def test_run_shows_and_saves_the_outputs(zyxc_command):

@@ -14,6 +14,7 @@ every NumPy array, in a list or tuple too, becomes a tensor:
 import functools
 import importlib
 import inspect
+import os
 import warnings
 import zlib
 from pathlib import Path
@@ -233,3 +234,24 @@ def run_frozen(rows):
         step = tape.freeze(outputs, inputs=every_input)
     replayed = iter(step.replay(every_input))
     return [[next(replayed) for _ in tensors] for tensors in outputs]
+
+
+@functools.lru_cache(maxsize=1)
+def _replayed(batch, device):
+    """The results by row, or the error if some row breaks the tape. `device` is only a key."""
+    try:
+        return dict(zip(batch, run_frozen(batch), strict=True))
+    except Exception as error:
+        return error
+
+
+def check_frozen(row, batch):
+    """Freezing has a fixed cost, so the rows of `batch` share a tape unless one breaks it."""
+    results = _replayed(batch, os.environ["ZYXC_BACKEND"])
+    if not isinstance(results, Exception):
+        row.check(results[row])
+        return
+    row.check(run_frozen([row])[0])
+    # A fault that only the whole batch shows is reported once, on its first row.
+    if row is batch[0]:
+        raise AssertionError("this row passes alone, but its batch failed") from results

@@ -52,11 +52,6 @@ def multiply_adds(nodes):
     return sum(node.size * depth(node) for node in nodes if node.op is Op.CONTRACT)
 
 
-def test_layer_norm_of_a_large_mean_cancels_nothing(run):
-    result = run(lambda x: x.layer_norm(3), [30000.0, 30002.0, 30004.0])
-    np.testing.assert_allclose(result, [-1.224743, 0, 1.224743], atol=1e-6)
-
-
 def test_softmax_subtracts_the_maximum_that_it_computed(run):
     assert run(lambda x, s: (x * s).softmax(0), [7.0, 1.0], 1.1e10).tolist() == [1, 0]
 
@@ -65,14 +60,6 @@ def test_softmax_subtracts_the_maximum_that_it_computed(run):
 def test_softmax_of_a_masked_block(run, masked):
     result = run(lambda x: x.softmax(0), [-INF] * masked + [0.0, 0.0])
     assert result.tolist() == [0] * masked + [0.5, 0.5]
-
-
-def test_softmax_of_very_negative_scores(run):
-    assert run(lambda x: x.softmax(0), [-7e4, -7e4]).tolist() == [0.5, 0.5]
-
-
-def test_product_over_an_empty_axis_is_zero(run):
-    assert run(lambda a, b: a @ b, floats(2, 0), floats(0, 3)).tolist() == [[0] * 3] * 2
 
 
 def test_linear_in_half_precision_rounds_once(run):

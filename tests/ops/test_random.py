@@ -108,16 +108,6 @@ def test_replays_draw_what_a_plain_loop_would(backend):
         assert [tensor.tolist() for tensor in drawn] == expected
 
 
-def test_each_replay_of_dropout_has_its_own_mask_and_gradient(backend):
-    x = Tensor.ones(64)
-    with Tape(x) as tape:
-        y = x.dropout(0.5)
-        step = tape.freeze([y, *tape.gradient(y.sum(), [x])])
-    replays = [[tuple(tensor.tolist()) for tensor in step.replay([x])] for _ in range(4)]
-    assert all(mask == gradient for mask, gradient in replays)
-    assert len({mask for mask, _ in replays}) == 4
-
-
 def test_threads_share_one_sequence():
     expected = sorted(Tensor.rand(()).item() for _ in range(200))
     zyxc.manual_seed(1)

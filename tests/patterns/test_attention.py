@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import zyxc
-from tests.patterns.harness import assert_agree, freeze, freeze_with, normal, patterns_in
+from tests.patterns.attention import both_ways, operands, sdpa, with_gradients
+from tests.patterns.harness import assert_agree, freeze, normal, patterns_in
 from zyxc import DType, Tensor, nn
 from zyxc.backends.executable import Form
 from zyxc.custom.implementation import Match
@@ -17,38 +18,12 @@ from zyxc.rewrites.attention.operands import Mask, Variant
 INF = math.inf
 
 
-def with_gradients(attention):
-    def step(tape, upstream, q, k, v, *mask):
-        result = attention(q, k, v, *mask)
-        return [result, *tape.gradient((result * upstream).sum(), [q, k, v])]
-
-    return step
-
-
-def operands(heads=(2, 3), queries=37, keys=75, width=9, value_width=21, shared=None):
-    shared = shared or heads
-    return normal(
-        (*heads, queries, value_width),
-        (*heads, queries, width),
-        (*shared, keys, width),
-        (*shared, keys, value_width),
-    )
-
-
-def both_ways(name, attention, arrays):
-    return freeze_with([name, f"{name}/backward"], with_gradients(attention), arrays)
-
-
 def scores(q, k):
     return q @ k.transpose(-2, -1)
 
 
 def ones(q, k, dtype=DType.F32):
     return Tensor.ones(q.shape[-2], k.shape[-2], dtype=dtype)
-
-
-def sdpa(**options):
-    return lambda q, k, v, *mask: q.scaled_dot_product_attention(k, v, *mask, **options)
 
 
 def causal_by_hand(q, k, v):

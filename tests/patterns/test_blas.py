@@ -1,17 +1,24 @@
 """OpenBLAS competes for large matrix products."""
 
 import importlib.util
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
+from tests.availability import unavailable
 from tests.patterns.harness import assert_agree, freeze, freeze_with, normal, patterns_in
+from tests.searching import searched
 
-needs_wheel = pytest.mark.skipif(
-    not importlib.util.find_spec("scipy_openblas32"), reason="needs scipy-openblas32"
-)
+needs_wheel = pytest.mark.usefixtures("wheel")
+
+
+@pytest.fixture
+def wheel():
+    if not importlib.util.find_spec("scipy_openblas32"):
+        unavailable("needs scipy-openblas32")
 
 
 def product(_, a, b):
@@ -39,9 +46,15 @@ def test_values(name, function, shapes):
 def test_it_is_used_only_by_measurement(empty_cache):
     arrays = normal((256, 256), (256, 256))
     assert patterns_in(freeze(product, arrays)) == []
-    lines = freeze(product, arrays, tune=5).explain().splitlines()
-    (verdict,) = [line for line in lines if line.startswith("Pattern blas-matmul:")]
-    assert verdict.split()[2] in ("won", "lost") and "modelled" not in verdict
+
+    def verdict_in(frozen):
+        return re.search("^Pattern blas-matmul: (.*)", frozen.explain(), re.MULTILINE)[1]
+
+    frozen = searched(
+        lambda seconds: freeze(product, arrays, tune=seconds),
+        until=lambda frozen: frozen.plan.trials and verdict_in(frozen).startswith(("won", "lost")),
+    )
+    assert "modelled" not in verdict_in(frozen)
 
 
 @needs_wheel

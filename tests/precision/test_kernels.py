@@ -1,73 +1,34 @@
 """Products of narrow operands give the interpreter's answer under any schedule, on any CPU."""
 
 import dataclasses
-import os
 import platform
 import random
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
 
-from tests.kernel.checking import faults_among
+from tests.kernel.checking import executable_of, faults_among
+from tests.kernel.cpus import (
+    backend_for_aarch64,
+    backend_with,
+    instructions_in,
+    on_up_to_three_threads,
+    on_x86,
+)
 from tests.kernel.pieces import einsum, random_schedule
-from tests.kernel.test_schedules import backend_with, on_x86
+from tests.precision.products import PRODUCTS, piece_of
 from zyxc import DType, Tensor, jit
-from zyxc.backends.executable import Executable
 from zyxc.graph import build
 from zyxc.graph.interpreter import interpret
-from zyxc.graph.narrow import WIDE
 from zyxc.graph.ops import Op, Scatter
 from zyxc.graph.program import Instruction, Program
 from zyxc.graph.verifier import is_sound
 from zyxc.kernel.generator import Generator
-from zyxc.kernel.listing import verify
 from zyxc.kernel.loops import Intrinsic
-from zyxc.kernel.lowering import Piece
-from zyxc.tune.bench import forms_of
 from zyxc.tune.oracle import examples_for
 
 BF16, F16, I8, U8 = DType.BF16, DType.F16, DType.I8, DType.U8
 PAIRS = [(BF16, BF16), (U8, I8), (I8, I8), (I8, U8), (F16, F16), (U8, U8)]
-
-
-def windows(x):
-    padded = build.pad(build.pad(x, 2, 1, 1), 3, 1, 1)
-    return build.window(build.window(padded, 2, 3), 3, 3, 2)
-
-
-def rounded_here(x):
-    """Not zero for zero, so the end of a word that is not whole must be cleared."""
-    return build.cast(build.cast(x, WIDE[x.dtype]).apply(Op.MAX, 1), x.dtype)
-
-
-def as_it_is(x):
-    return x
-
-
-# The equation, the operands' shapes, and what is done to the left one.
-PRODUCTS = [
-    ("mk,nk->mn", (13, 256), (70, 256), as_it_is),
-    ("mk,kn->mn", (19, 301), (301, 37), as_it_is),
-    ("km,kn->mn", (71, 19), (71, 50), as_it_is),
-    ("mk,nk->mn", (5, 4099), (3, 4099), as_it_is),
-    ("bmjk,bnjk->bmn", (2, 9, 5, 6), (2, 21, 5, 6), lambda x: build.flip(x, 3)),
-    ("mk,nk->mn", (7, 45), (18, 45), rounded_here),
-    ("ncyxij,ocij->noyx", (2, 7, 5, 9), (19, 7, 3, 3), windows),
-    ("mk,k->m", (37, 131), (131,), as_it_is),
-]
-
-
-def piece_of(product, dtypes, chance):
-    equation, *shapes, prepare = product
-    left, right = inputs = list(map(build.placeholder, (0, 1), shapes, dtypes))
-    result = einsum(equation)(*(build.cast(x, WIDE[x.dtype]) for x in (prepare(left), right)))
-    program = Program.capture(inputs, [result], steady=[right] * (chance.random() < 0.4))
-    is_shuffled = chance.random() < 0.3
-    ranks = [len(node.shape) for node in (*inputs, result)]
-    layouts = [tuple(chance.sample(range(n), n) if is_shuffled else range(n)) for n in ranks]
-    return Piece(program, tuple(layouts))
 
 
 def compiled(backend, seed, each):
@@ -76,17 +37,13 @@ def compiled(backend, seed, each):
     for at, product in enumerate(PRODUCTS):
         for dtypes in (PAIRS * 3)[at * each % len(PAIRS) :][:each]:
             piece = piece_of(product, dtypes, chance)
-            target = dataclasses.replace(backend.target, threads=chance.randint(1, 3))
-            generator = Generator(piece, target)
+            generator = Generator(piece, on_up_to_three_threads(backend.target, chance))
             schedule = random_schedule(generator.template, chance)
             if "dot" in schedule and chance.random() < 0.7:
                 schedule = generator.template.settled(schedule | {"dot": 1}) or schedule
-            kernel = generator.kernel(schedule)
-            verify(kernel)
-            executable = Executable.of_routine(backend.render(kernel), *forms_of(piece))
-            kernels.append(
-                (f"{product[:3]} {dtypes} {piece.layouts} {schedule}", piece, executable)
-            )
+            title = f"{product[:3]} {dtypes} {piece.layouts} {schedule}"
+            executable = executable_of(backend, piece, generator.kernel(schedule))
+            kernels.append((title, piece, executable))
     backend.compile(code for _, _, executable in kernels for code in executable.codes)
     return kernels
 
@@ -114,11 +71,6 @@ def test_every_dot_product_in_its_portable_form():
     assert faults(backend, seed=1, each=2) == []
 
 
-def instructions_in(cache, objdump="objdump"):
-    command = [objdump, "-d", *cache.rglob("*.so")]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-
 @on_x86
 @pytest.mark.parametrize(
     ("chip", "dtypes", "instruction"),
@@ -138,13 +90,8 @@ def test_a_chip_gets_its_instruction_by_default(empty_cache, chip, dtypes, instr
 
 
 @on_x86
-@pytest.mark.skipif(
-    not shutil.which("aarch64-linux-gnu-gcc") and not os.environ.get("CI"),
-    reason="needs aarch64-linux-gnu-gcc",
-)
 def test_code_compiles_for_aarch64(empty_cache, monkeypatch):
-    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
-    compiled(backend_with("aarch64-linux-gnu-gcc"), seed=2, each=1)
+    compiled(backend_for_aarch64(monkeypatch), seed=2, each=1)
     assert "fcvtl" in instructions_in(empty_cache, "aarch64-linux-gnu-objdump")
 
 

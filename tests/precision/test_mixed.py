@@ -1,20 +1,17 @@
 """`precision=`: products of rounded operands, and F16's scaled gradients and skipped steps."""
 
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import zyxc
+from tests.io.tape_files import SAMPLES
+from tests.precision.values import normal
 from zyxc import DType, SettingError, Tape, Tensor, ZyxcWarning, nn, optim
 
 DTYPES = {"bf16": DType.BF16, "f16": DType.F16}
 each_precision = pytest.mark.parametrize("precision", DTYPES)
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
 def rounded(array, precision):
@@ -152,7 +149,7 @@ def test_a_saved_tape_keeps_its_precision(tmp_path, precision):
 
 def test_the_sample_of_format_2_still_loads():
     """SGD at a rate of 0.25 on the squares of `x @ [[1, 2]]`."""
-    step = zyxc.load(Path(__file__).parent.parent / "io/samples/f16_2.zyxc")
+    step = zyxc.load(SAMPLES / "f16_2.zyxc")
     with pytest.warns(ZyxcWarning, match="skipped"):
         step.replay([Tensor([[1e5]])])
     assert [step.replay([Tensor([[1.0]])])[0].item() for _ in range(2)] == [5, 1.25]

@@ -1,15 +1,15 @@
 """In a plan, each product sees narrow operands, and weights are narrowed and packed once."""
 
 import contextlib
+import functools
 
 import numpy as np
 import pytest
 
 import zyxc
-from tests.export.programs import assert_same_bits, build, exported
 from tests.fuzz.planning import planning
-from tests.precision.test_mixed import normal
-from tests.precision.test_quantize import error, first
+from tests.precision.values import error, first, normal
+from tests.searching import searched
 from zyxc import DType, Tape, Tensor, nn
 from zyxc.autotune_db import Store, Trial, Verdict
 from zyxc.kernel.dots import narrow_source
@@ -112,23 +112,18 @@ def test_any_plan_of_convolutions_and_their_gradients(precision):
     assert max(map(error, got, expected)) < 1e-3
 
 
-def test_a_quantized_model_exports_as_c(tmp_path):
-    x = Tensor(normal(9, 40))
-    small = zyxc.quantize(nn.Linear(40, 24), x)
-    with Tape(x) as tape:
-        step = tape.freeze([small(x)], device="c")
-    build(folder := exported(step, tmp_path / "out"))
-    assert_same_bits(folder, [x], step.replay([x]))
-
-
 def test_a_search_rejects_no_schedule(empty_cache):
     zyxc.manual_seed(0)
     layer, x = nn.Linear(131, 70), normal(37, 131)
     small = zyxc.quantize(layer, x)
-    for model, options in ((layer, {"precision": "bf16"}), (small, {})):
+
+    def freeze(model, precision, seconds):
         with Tape(given := Tensor(x)) as tape:
-            step = tape.freeze([model(given).tanh()], tune=1, **options)
-        np.testing.assert_allclose(step.replay([x])[0], layer(given).tanh(), atol=0.04)
+            return tape.freeze([model(given).tanh()], tune=seconds, precision=precision)
+
+    for model, precision in ((layer, "bf16"), (small, None)):
+        step = searched(functools.partial(freeze, model, precision))
+        np.testing.assert_allclose(step.replay([x])[0], layer(Tensor(x)).tanh(), atol=0.04)
     with contextlib.closing(Store(empty_cache)) as store:
         verdicts = {each.verdict for each in store.everything() if isinstance(each, Trial)}
     assert verdicts == {Verdict.OK}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import zyxc
-from tests.precision.test_mixed import normal
+from tests.precision.values import error, first, normal
 from zyxc import DType, DTypeError, SettingError, Tape, TapeError, Tensor, nn
 from zyxc.graph.node import ancestors
 from zyxc.graph.ops import Op
@@ -13,15 +13,6 @@ from zyxc.graph.ops import Op
 @pytest.fixture(autouse=True)
 def seeded():
     zyxc.manual_seed(0)
-
-
-def error(got, expected):
-    got, expected = (np.asarray(x).astype(np.float64) for x in (got, expected))
-    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
-
-
-def first(result):
-    return result if isinstance(result, Tensor) else result[0]
 
 
 def frozen(model, x, **options):

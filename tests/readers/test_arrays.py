@@ -12,7 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.io import idx_files
-from tests.io.test_weights import MATRIX, WRITERS
+from tests.io.weight_files import MATRIX, WRITERS
 from tests.readers.damage import EDGES, bounded, damaged_bytes, fuzzing
 from zyxc import FormatError, load_weights
 from zyxc.cli import datasets

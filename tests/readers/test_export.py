@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import zyxc
 from tests.export.programs import STRICT, build, exported, run, run_on, status_of
-from tests.io.test_tapes import rewritten
+from tests.io.tape_files import rewritten
 from tests.onnx.models import parsed
 from tests.readers.damage import damaged_bytes, fuzzing, texts
 from zyxc import Tape, Tensor

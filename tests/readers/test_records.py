@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.readers.damage import bounded, damaged_bytes, damaged_json, fuzzing, json_values, texts
-from tests.tune.test_database import DEVICE, KERNEL, SAMPLE, SEARCH, execute, new_trial
+from tests.tune.records import DEVICE, KERNEL, SAMPLE, SEARCH, execute, new_trial
 from zyxc import FormatError
 from zyxc.autotune_db import Store, exchange
 from zyxc.autotune_db.encoding import encoded

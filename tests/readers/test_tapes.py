@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import zyxc
-from tests.io.test_tapes import SAMPLES, rewritten
+from tests.io.tape_files import SAMPLES, rewritten
 from tests.readers.damage import bounded, damaged_bytes, damaged_json, fuzzing
+from tests.searching import searched
 from zyxc import FormatError
 from zyxc.graph.checks import ERRORS
 from zyxc.tensor import tapefile
@@ -69,8 +70,12 @@ def planned(tmp_path_factory):
     """A tape whose records are for this machine, and so are used."""
     weight, x = zyxc.Tensor.arange(15.0).reshape(5, 3).realize(), zyxc.Tensor.ones(4, 5)
     path = tmp_path_factory.mktemp("planned") / "step.zyxc"
-    with zyxc.Tape(x) as tape:
-        tape.freeze([(x @ weight).relu().sum(0)], tune=1).save(path)
+
+    def freeze(seconds):
+        with zyxc.Tape(x) as tape:
+            return tape.freeze([(x @ weight).relu().sum(0)], tune=seconds)
+
+    searched(freeze).save(path)
     assert len(description_in(path)["records"]) > 1
     return path
 

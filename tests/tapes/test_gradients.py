@@ -6,12 +6,9 @@ import threading
 import pytest
 
 import zyxc
+from tests.tapes.training import values
 from zyxc import Tape, Tensor, nn
 from zyxc.tensor.recording import thread
-
-
-def values(tensors):
-    return [tensor.tolist() for tensor in tensors]
 
 
 def test_a_thing_is_a_tensor_a_list_a_module_or_anything_with_parameters():

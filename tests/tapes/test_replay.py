@@ -8,15 +8,11 @@ import numpy as np
 import pytest
 
 import zyxc
-from tests.tapes.training import assert_same_state, batches, network, train_step
+from tests.tapes.training import assert_same_state, batches, network, train_step, values
 from zyxc import Tape, Tensor, nn, optim
 from zyxc.plan import planner
 
 pytestmark = pytest.mark.usefixtures("backend")
-
-
-def values(tensors):
-    return [tensor.tolist() for tensor in tensors]
 
 
 def counting(w):

@@ -26,6 +26,10 @@ def train_step(model, optimizer, x, y):
     return loss
 
 
+def values(tensors):
+    return [tensor.tolist() for tensor in tensors]
+
+
 def assert_same_state(owners, twins):
     for owner, twin in zip(owners, twins, strict=True):
         expected, found = owner.state_dict(), twin.state_dict()

@@ -10,34 +10,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.tune.records import DEVICE, KERNEL, SAMPLE, SEARCH, execute, new_trial
 from zyxc import BackendError, FormatError, ZyxcWarning
-from zyxc.autotune_db import Device, Kernel, Outcome, Search, Store, Trial, Verdict, schema
+from zyxc.autotune_db import Store, Trial, Verdict, schema
 from zyxc.autotune_db import store as store_module
-
-KERNEL = Kernel("1-abc", "rows", (64, 10), "add: F32[64, 10] -> F32[64]")
-DEVICE = Device("f00d", "c", "Some CPU'); DROP TABLE trials; --")
-# What version_1.sqlite holds. Every release must read it.
-SAMPLE = [
-    Trial(KERNEL, DEVICE, {"unroll": 4}, "guess", Verdict.OK, "", 2e-6, (2e-6, 3e-6), 1.0, "a"),
-    Trial(KERNEL, DEVICE, {"unroll": 8}, "optuna", Verdict.CRASHED, "Aborted", None, (), 2.0, "b"),
-    Trial(KERNEL, DEVICE, {"unroll": 2}, "seed", Verdict.OK, "", 1e-6, (1.5e-6,), 3.0, "c"),
-]
-# What version_2.sqlite holds besides.
-OUTCOME = Outcome(("0f", "a1"), {"1-abc": 1e-6}, {"pattern-1": False}, 3e-6, None)
-SEARCH = Search("1-def", DEVICE, 60.0, OUTCOME, 4.0, "d")
-
-
-def new_trial(detail=""):
-    return Trial(KERNEL, DEVICE, {"unroll": 1}, "guess", Verdict.WRONG, detail)
 
 
 def read(store):
     return store.trials(KERNEL.key, DEVICE.fingerprint)
-
-
-def execute(path, statement):
-    with contextlib.closing(sqlite3.connect(path)) as connection, connection:
-        return connection.execute(statement).fetchall()
 
 
 @pytest.fixture

@@ -12,7 +12,6 @@ from zyxc import DType, ZyxcError, settings
 from zyxc.autotune_db import Device, Kernel, Store, Trial, Verdict
 from zyxc.backends.executable import Executable, Form, Routine
 from zyxc.graph import build
-from zyxc.tune import timing
 from zyxc.tune.ledger import History, point
 from zyxc.tune.study import Study
 from zyxc.tune.tunable import Generated
@@ -162,23 +161,6 @@ def test_a_failing_generator_rejects_one_schedule_but_a_zyxc_error_is_raised(tun
     kernel.error = AssertionError()
     tuner.measure([kernel], NEVER)
     assert tuner.is_rejected(kernel, {"body": 0}) and tuner.best(kernel).schedule == {"body": 1}
-
-
-def drifting(*seconds):
-    """Clocks on a machine that is a third faster after thirty readings."""
-    readings = itertools.count()
-    return [lambda repeats, own=own: own * 0.987 ** min(next(readings), 40) for own in seconds]
-
-
-def test_drift_does_not_decide_a_duel_or_a_race():
-    assert timing.duel(*drifting(1.05e-4, 1e-4)).ratio > 1
-    assert timing.duel(*drifting(0.9e-4, 1e-4)).ratio == pytest.approx(0.9, abs=0.02)
-    first, second = timing.race(drifting(1e-4, 1.05e-4))
-    assert second / first == pytest.approx(1.05, abs=0.02)
-
-
-def test_a_far_slower_challenger_gets_one_sample():
-    assert len(timing.duel(*drifting(1e-3, 1e-4)).challenger) == 1
 
 
 def test_a_race_orders_plans_and_survives_a_crash(tuner):

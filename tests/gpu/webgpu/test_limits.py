@@ -10,6 +10,7 @@ import zyxc
 from tests import processes
 from tests.availability import unavailable
 from tests.patterns.harness import freeze, normal
+from tests.searching import searched
 from zyxc import BackendError, DTypeError, Tape, Tensor, nn, optim
 
 WEAKEST = ["shader-int64", "shader-f64", "subgroup", "subgroups", "timestamp-query"]
@@ -118,8 +119,7 @@ def test_what_a_device_lacks_is_refused_with_the_remedy(restrict):
 def test_the_tuner_passes_over_schedules_whose_loops_are_too_long(restrict):
     restrict(loop_steps=40)
     arrays = normal((8192,))
-    frozen = freeze(lambda _, x: [x.sum()], arrays, tune=5)
-    assert frozen.plan.trials
+    frozen = searched(lambda seconds: freeze(lambda _, x: [x.sum()], arrays, tune=5 * seconds))
     assert frozen.replay(arrays)[0].item() == pytest.approx(arrays[0].sum(), abs=1e-3)
 
 
