@@ -21,8 +21,8 @@ fn many_quarter_turns_T(size: T) -> vec2<T> {
       sum += digit * two_over_pi_T(exponent_T(size) + 6 + 8 * (column + byte));
     }
     rest = hidden_T(rest + T(sum) * weight);
-    turns += round(rest);
-    rest = hidden_T(rest - round(rest));
+    turns += round_T(rest);
+    rest = hidden_T(rest - round_T(rest));
     weight *= 0x1p-8;
   }
   return vec2<T>(rest * HALF_PI, turns);
@@ -31,7 +31,7 @@ fn many_quarter_turns_T(size: T) -> vec2<T> {
 // `size` as (r, n) with the value r + n pi / 2, give or take whole turns.
 fn quarter_turns_T(size: T) -> vec2<T> {
   if size >= MANY_TURNS { return many_quarter_turns_T(size); }
-  let n = round(size * (1.0 / HALF_PI));
+  let n = round_T(size * (1.0 / HALF_PI));
   let r = hidden_T(hidden_T(size - n * HALF_PI_0) - n * HALF_PI_1);
   return vec2<T>(hidden_T(hidden_T(r - n * HALF_PI_2) - n * HALF_PI_3), n);
 }

@@ -4,7 +4,7 @@
 // high + low as (r, n) with the value r + n ln 2.
 fn less_ln2_T(high: T, low: T) -> vec2<T> {
   let sum = hidden_T(high + low);
-  let n = round(clamp(sum, -EXP_REACH, EXP_REACH) * LOG2_E);
+  let n = round_T(clamp(sum, -EXP_REACH, EXP_REACH) * LOG2_E);
   let r = hidden_T(high - n * LN2_HIGH) + hidden_T(low - n * LN2_LOW);
   return vec2<T>(select(T(0), r, abs(sum) < EXP_REACH), n);
 }
@@ -21,7 +21,7 @@ fn exp_T(x: T) -> T { return nan_if_T(exp_of_sum_T(x, 0.0), is_nan_T(x)); }
 
 fn exp2_T(x: T) -> T {
   let bounded = clamp(x, -2.0 * EXP_REACH, 2.0 * EXP_REACH);
-  let n = round(bounded);
+  let n = round_T(bounded);
   let near_one = 1.0 + expm1_near_zero_T(hidden_T(bounded - n) * LN2);
   return nan_if_T(scaled_T(near_one, i32(n)), is_nan_T(x));
 }
@@ -110,10 +110,10 @@ fn pow_T(x: T, y: T) -> T {
   let power = clamp(y, -1e25, 1e25);
   let low = hidden_T(power - upper_T(power)) * logarithm.x + power * logarithm.y;
   var size = exp_of_sum_T(hidden_T(upper_T(power) * logarithm.x), hidden_T(low));
-  let is_whole = trunc(y) == y;
-  let is_odd = is_whole & (trunc(0.5 * y) != 0.5 * y);
+  let is_whole = trunc_T(y) == y;
+  let is_odd = is_whole & (trunc_T(0.5 * y) != 0.5 * y);
   // Whole numbers have whole powers, which should not be a rounding error short.
-  size = select(size, round(size), is_whole & (y > 0.0) & (trunc(x) == x));
+  size = select(size, round_T(size), is_whole & (y > 0.0) & (trunc_T(x) == x));
   let is_extreme = is_zero_T(x) | !is_finite_T(x);
   let extreme = select(T(0), from_bits_T(INFINITY), is_zero_T(x) == has_sign_T(y));
   let found = negated_if_T(select(size, extreme, is_extreme), has_sign_T(x) & is_odd);

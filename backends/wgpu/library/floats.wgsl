@@ -56,13 +56,34 @@ fn abs_T(x: T) -> T { return bitcast<T>(size_bits_T(x)); }
 
 fn sqrt_T(x: T) -> T { return select(nan_if_T(sqrt(x), has_sign_T(x)), x, is_zero_T(x)); }
 
-fn floor_T(x: T) -> T { return signed_as_T(floor(x), x); }
+fn floor_f32(x: f32) -> f32 { return signed_as_f32(floor(x), x); }
 
-fn ceil_T(x: T) -> T { return signed_as_T(ceil(x), x); }
+fn ceil_f32(x: f32) -> f32 { return signed_as_f32(ceil(x), x); }
 
-fn round_T(x: T) -> T { return signed_as_T(round(x), x); }
+fn round_f32(x: f32) -> f32 { return signed_as_f32(round(x), x); }
 
-fn trunc_T(x: T) -> T { return signed_as_T(trunc(x), x); }
+fn trunc_f32(x: f32) -> f32 { return signed_as_f32(trunc(x), x); }
+
+// WGSL specifies no rounding of an f64, and some drivers get ties and large values wrong.
+
+fn trunc_f64(x: f64) -> f64 {
+  let fraction_bits = u32(max(-exponent_f64(x), 0));
+  let dropped = select(fraction_bits, 63u, fraction_bits > 52u);
+  return bitcast<f64>((bitcast<u64>(x) >> dropped) << dropped);
+}
+
+fn floor_f64(x: f64) -> f64 {
+  let whole = trunc_f64(x);
+  return select(whole, whole - 1.0, has_sign_f64(x) & (bitcast<u64>(whole) != bitcast<u64>(x)));
+}
+
+fn ceil_f64(x: f64) -> f64 { return neg_f64(floor_f64(neg_f64(x))); }
+
+// From 2^52 on there is no fraction, so adding that rounds to the nearest even number.
+fn round_f64(x: f64) -> f64 {
+  let nearest = hidden_f64(hidden_f64(abs_f64(x) + 0x1p52) - 0x1p52);
+  return select(x, signed_as_f64(nearest, x), exponent_f64(x) < 0);
+}
 
 fn lt_T(a: T, b: T) -> bool { return (a < b) & are_ordered_T(a, b); }
 
