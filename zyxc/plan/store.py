@@ -107,8 +107,10 @@ def _with_tuples(data: Any) -> Any:
 
 @functools.cache
 def _source_digest() -> str:
+    """Of headers and shader libraries too, since a stored plan holds code made from them."""
     digest = hashlib.sha256()
     for folder in _COMPILER:
-        for path in sorted((_PACKAGE / folder).rglob("*.py")):
-            digest.update(path.read_bytes())
+        for path in sorted((_PACKAGE / folder).rglob("*")):
+            if path.is_file() and path.parent.name != "__pycache__":
+                digest.update(path.read_bytes())
     return digest.hexdigest()
