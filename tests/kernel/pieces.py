@@ -2,9 +2,9 @@
 
 import math
 
+from tests.graph.spelling import primitives_of
 from zyxc import DType, Tape
 from zyxc.graph import build
-from zyxc.graph.node import ancestors
 from zyxc.graph.ops import Op
 from zyxc.graph.program import Program
 from zyxc.kernel.lowering import Piece
@@ -67,7 +67,7 @@ def convolution(gradient_of=None, **options):
             result = operands[0].conv2d(operands[1], **options)
             if upstream:
                 (result,) = tape.gradient(result * view_of(*upstream), [operands[gradient_of]])
-            nodes = ancestors([node_of(result)])
+            nodes = primitives_of([node_of(result)])
         return next(node for node in reversed(nodes) if node.op is Op.CONTRACT)
 
     return function

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import zyxc
+from tests.graph.spelling import primitives_of
 from tests.ops.harness import Row, floats, run_eagerly
 from zyxc import DType, Tensor
-from zyxc.graph.node import ancestors
 from zyxc.graph.ops import Op
 
 INF = math.inf
@@ -37,7 +37,7 @@ def training_graph(function, *shapes):
     tensors = [Tensor(floats(*shape)) for shape in shapes]
     with zyxc.Tape() as tape:
         result = function(*tensors)
-        return ancestors(x._node for x in [result, *tape.gradient(result, tensors)])
+        return primitives_of([x._node for x in [result, *tape.gradient(result, tensors)]])
 
 
 def counted(nodes):
@@ -134,7 +134,7 @@ def test_broadcast_batches_and_grouped_heads_are_not_copied():
 def test_einsum_multiplies_by_the_vector_first():
     matrix, vector = Tensor(floats(9, 9)), Tensor(floats(9))
     result = zyxc.einsum("ij,jk,kl,l->i", matrix, matrix, matrix, vector)
-    assert multiply_adds(ancestors([result._node])) == 3 * 81
+    assert multiply_adds(primitives_of([result._node])) == 3 * 81
 
 
 def test_attention_drops_weights_and_rescales_the_rest():

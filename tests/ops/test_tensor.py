@@ -9,13 +9,13 @@ import pytest
 import torch
 
 import zyxc
+from tests.graph.spelling import primitives_of
 from zyxc import DType, Tape, Tensor
-from zyxc.graph.node import ancestors
 from zyxc.graph.ops import LEAVES, MARKERS, VIEWS, Op
 
 
 def computing_ops(tensor):
-    return [n.op for n in ancestors([tensor._node]) if n.op not in LEAVES | VIEWS | MARKERS]
+    return [n.op for n in primitives_of([tensor._node]) if n.op not in LEAVES | VIEWS | MARKERS]
 
 
 def test_tensors_hash_by_identity_and_compare_with_anything():

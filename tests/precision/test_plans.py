@@ -10,9 +10,11 @@ import zyxc
 from tests.fuzz.planning import planning
 from tests.precision.values import error, first, normal
 from tests.searching import searched
-from zyxc import DType, Tape, Tensor, nn
+from zyxc import DType, Tape, Tensor, nn, settings
 from zyxc.autotune_db import Store, Trial, Verdict
+from zyxc.backends.devices import backend_for
 from zyxc.kernel.dots import narrow_source
+from zyxc.kernel.loops import Intrinsic
 from zyxc.kernel.lowering import lower
 from zyxc.plan import search
 from zyxc.plan.assembly import assemble
@@ -74,7 +76,10 @@ def test_inference(kernels, make, shape, how):
     assert error(step.replay([x])[0], expected) < 0.03
     narrow = {DType.U8, DType.I8} if how == "quantize" else {DType.BF16}
     assert operand_types(kernels)
-    assert all(types == narrow for types in operand_types(kernels))
+    # Without an instruction for BF16, widening an image once may beat widening each window of it.
+    has_dot = Intrinsic.DOT_BF16 in backend_for("c", settings.current()).target.dots
+    wide = {None} if (how, make, has_dot) == ("tensors", convolutions, False) else set()
+    assert all(types - wide == narrow for types in operand_types(kernels))
     weights = {value for each in kernels if each.is_steady for value in each.outputs}
     assert all(value.dtype in narrow for value in weights if value.size > 64)
     assert how != "precision" or weights
