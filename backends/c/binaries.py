@@ -22,6 +22,8 @@ _HERE = Path(__file__).parent
 _WORTH_A_PROCESS = 6000
 # Kernels arrive vectorized and unrolled, and these passes would only take time.
 _GENERATED_FLAGS = ("-fno-tree-vectorize", "-fno-strict-aliasing", "-Wno-psabi", "-w")
+# In GCC 12 this pass may move a cast of gathered lanes above the loads that it reads.
+_GCC_FLAGS = ("-fno-tree-pre",)
 
 _libraries: dict[str, loader.Library] = {}  # those that this process has loaded, by name
 
@@ -40,7 +42,8 @@ class Binaries:
         self._jobs = settings.threads
         self._cache = Cache(settings.cache, "binaries", settings.cache_limit)
         self._prelude = prelude(lanes)
-        recipe = repr((toolchain, self._prelude, _GENERATED_FLAGS))
+        self._flags = _GENERATED_FLAGS + (() if toolchain.defines("__clang__") else _GCC_FLAGS)
+        recipe = repr((toolchain, self._prelude, self._flags))
         self._salt = hashlib.sha256(recipe.encode()).hexdigest()
         self._whole: dict[str, Path] = {}
         self._addresses: dict[str, int] = {}
@@ -109,7 +112,7 @@ class Binaries:
             source, flags = batch[0].source, ("-pthread",)
         else:
             functions = joined({_symbol_of(code): code for code in batch})
-            source, flags = f"{self._prelude}\n{functions}", _GENERATED_FLAGS
+            source, flags = f"{self._prelude}\n{functions}", self._flags
         with tempfile.TemporaryDirectory(prefix="zyxc-") as folder:
             library = Path(folder) / "library.so"
             self._toolchain.build(source, library, *flags)

@@ -60,3 +60,13 @@ def test_a_product_whose_factors_both_lack_an_axis_updates_state_once(plan):
         step = tape.freeze([])
     step.replay([x])
     assert state.tolist() == [74] * 64
+
+
+@pytest.mark.parametrize("plan", range(19, 24))
+def test_gathered_lanes_are_reinterpreted_and_stored_in_part(plan, monkeypatch):
+    """GCC 12 stopped on this with an internal error."""
+    monkeypatch.setenv("ZYXC_THREADS", "2")
+    x = np.arange(8 * 3 * 33, dtype=np.float32).reshape(8, 3, 33)
+    with planning(plan):
+        found = replayed(lambda x: [x.transpose(1, 2).view(zyxc.DType.I32)], x)
+    assert found == [x.swapaxes(1, 2).view(np.int32).tolist()]

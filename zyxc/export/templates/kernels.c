@@ -16,7 +16,7 @@
 #pragma clang attribute push(__attribute__((target("{{ target }}"))), apply_to = function)
 {% endif %}
 #else
-#pragma GCC optimize("O2", "inline", "fp-contract=off", "no-math-errno", "wrapv", "no-strict-aliasing"{{ "" if is_custom else ', "no-tree-vectorize"' }})
+#pragma GCC optimize("O2", "inline", "fp-contract=off", "no-math-errno", "wrapv", "no-strict-aliasing", "no-tree-pre"{{ "" if is_custom else ', "no-tree-vectorize"' }})
 {% for warning in ["psabi", "unused-parameter", "unused-variable", "unused-but-set-variable", "unused-local-typedefs", "maybe-uninitialized", "array-bounds", "parentheses"] %}
 #pragma GCC diagnostic ignored "-W{{ warning }}"
 {% endfor %}
