@@ -1,5 +1,6 @@
 """The loop IR as text, and its verifier. Set UPDATE_GOLDEN=1 to rewrite the listings."""
 
+import dataclasses
 import os
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from zyxc.graph import build
 from zyxc.graph.program import Program
 from zyxc.kernel.generator import Generator
 from zyxc.kernel.listing import listing, verify
-from zyxc.kernel.loops import Space
+from zyxc.kernel.loops import Access, Define, If, Loop, Space, Store, walk
 from zyxc.kernel.lowering import Piece
 from zyxc.kernel.target import Target
 
@@ -24,12 +25,15 @@ GOLDEN = {
 }
 
 
-def kernel_of(name):
-    function, shapes = GOLDEN[name]
+def generator_of(function, shapes, target=TARGET):
     inputs = [build.placeholder(slot, shape, DType.F32) for slot, shape in enumerate(shapes)]
     result = function(*inputs)
     layouts = tuple(tuple(range(len(node.shape))) for node in (*inputs, result))
-    generator = Generator(Piece(Program.capture(inputs, [result]), layouts), TARGET)
+    return Generator(Piece(Program.capture(inputs, [result]), layouts), target)
+
+
+def kernel_of(name):
+    generator = generator_of(*GOLDEN[name])
     return generator.kernel(generator.template.default)
 
 
@@ -39,6 +43,27 @@ def test_listing(name):
     if os.environ.get("UPDATE_GOLDEN"):
         path.write_text(text)
     assert text == path.read_text()
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (17,)])
+def test_only_the_thread_that_overwrites_an_element_reads_it(shape):
+    generator = generator_of(lambda x: x + x, [shape], dataclasses.replace(TARGET, threads=2))
+    (function,) = generator.kernel({**generator.template.default, "threads": 2}).functions
+    inner = (each for each in walk(function.body) if isinstance(each, Loop | If))
+    blocks = [
+        function.body,
+        *(each.body if isinstance(each, Loop) else each.then for each in inner),
+    ]
+    loads = [
+        [
+            each.attr.index
+            for each in block
+            if isinstance(each, Define) and type(each.attr) is Access
+        ]
+        for block in blocks
+    ]
+    stores = [[each.access.index for each in block if isinstance(each, Store)] for block in blocks]
+    assert any(loads) and loads == stores
 
 
 def test_the_verifier_finds_a_buffer_that_is_not_declared():

@@ -77,7 +77,9 @@ class Builder:
         variable = Variable(name, stop.high)
         self._depths[variable] = len(self._scopes)
         loop = Loop(variable, start, stop, kind, [], unroll)
-        with self._scope(loop.body, is_branch=False, may_not_run=(stop - start).low < 1):
+        is_shared = kind not in (Kind.SERIAL, Kind.UNROLLED)  # so a thread may get no step
+        may_not_run = is_shared or (stop - start).low < 1
+        with self._scope(loop.body, is_branch=False, may_not_run=may_not_run):
             yield variable.index
         self.emit(loop)
 
@@ -126,7 +128,10 @@ class Builder:
             for scope in self._scopes[depth:]:
                 if key in scope.known:
                     return scope.known[key]
-            if isinstance(attr, Access) and not attr.is_in_bounds:
+            # Lifted further, a load could fault, or race with the thread that writes there.
+            if isinstance(attr, Access) and (
+                not attr.is_in_bounds or attr.buffer.may_be_overwritten
+            ):
                 depth = max(depth, self._scopes[-1].floor)
             # Leaving a branch gains nothing unless it also leaves a loop.
             while depth < here and self._scopes[depth + 1].is_branch:

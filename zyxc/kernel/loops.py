@@ -29,6 +29,7 @@ class Buffer:
     size: int
     space: Space
     is_steady: bool = False  # the same from one run to the next, as a rule
+    may_be_overwritten: bool = False  # an input whose memory an output might share
 
     @property
     def nbytes(self) -> int:

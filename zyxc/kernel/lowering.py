@@ -120,9 +120,10 @@ def lower(
         axis, start, step = nodes[at].attr
         last = start + (nodes[at].shape[axis] - 1) * step
         sizes[slot] -= (inputs[slot].shape[axis] - 1 - last) * stride
+    steady, written = piece.program.steady, {node.size for node in outputs}
     arguments = [
-        Buffer(f"in{slot}", node.dtype, sizes[slot], Space.INPUT, slot in piece.program.steady)
-        for slot, node in enumerate(inputs)
+        Buffer(f"in{slot}", node.dtype, size, Space.INPUT, slot in steady, size in written)
+        for slot, (node, size) in enumerate(zip(inputs, sizes, strict=True))
     ]
     arguments += [Buffer(f"out{at}", n.dtype, n.size, Space.OUTPUT) for at, n in enumerate(outputs)]
     places = list(zip(arguments, piece.layouts, strict=True))
