@@ -161,8 +161,8 @@ def _contract(instruction: Instruction, left: Array, right: Array) -> Array:
         right, right_labels, batch, summed, columns
     )
     produced = batch + rows + columns
-    product = (product + 0).reshape([sizes[label] for label in produced])
-    return np.transpose(product, np.argsort(produced).tolist())
+    ungrouped: Array = (product + 0).reshape([sizes[label] for label in produced])
+    return np.transpose(ungrouped, np.argsort(produced).tolist())
 
 
 def _clamped(indices: Array, size: int) -> Array:

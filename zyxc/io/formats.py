@@ -6,7 +6,7 @@ import mmap
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any, BinaryIO, NamedTuple
+from typing import IO, Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 import safetensors
@@ -62,7 +62,7 @@ class _Mapped(mmap.mmap):
     def of(cls, file: BinaryIO) -> Any:
         return cls(file.fileno(), 0, access=mmap.ACCESS_READ)
 
-    def seekable(self) -> bool:
+    def seekable(self) -> Literal[True]:
         return True
 
 
