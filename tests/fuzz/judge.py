@@ -34,6 +34,7 @@ class Judge:
         families = {name.partition("/")[0] for name in applied}
         self._is_loose, self._may_flush = bool(families & _LOOSE_RULES), may_flush
         self._is_regrouped = bool(families & _REGROUPING)
+        self._is_folded = "fold-batch-norm" in families
         # Elements that were "equal", "close" within their radius, or "open" to any value.
         self.tally = collections.Counter()
 
@@ -72,6 +73,10 @@ class Judge:
         radius = radius_of(instruction, value, operands, is_demanded)
         if self._is_loose and is_product and instruction.dtype.is_float and value.size:
             radius = radius + _by_largest(instruction, *operands)
+        if self._is_folded and instruction.op is Op.ADD and instruction.dtype.is_float:
+            # Only a shift of -0 shows the sign of a scaled zero, which the rule may lose.
+            is_negative_zero = (value == 0) & np.signbit(value)
+            radius = radius + Limits.of(instruction.dtype).smallest * is_negative_zero
         result = Ball(value, radius)
         for allow in allowances:
             result = allow(result)

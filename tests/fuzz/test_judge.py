@@ -27,11 +27,11 @@ def negated_square(x):
     return build.contract(x, "k", -x, "k", "")
 
 
-def compare(function, given, found):
+def compare(function, given, found, applied=()):
     x = build.placeholder(0, given.shape, as_dtype(given.dtype))
     program = Program.capture([x], [function(x)])
     (expected,) = interpret(program, [given])
-    Judge(program).compare([given], [np.full_like(expected, found)], [expected])
+    Judge(program, applied).compare([given], [np.full_like(expected, found)], [expected])
 
 
 def negative_to_the_tanh(x):
@@ -92,3 +92,12 @@ def test_it_finds(name):
 @pytest.mark.parametrize("name", RIGHT)
 def test_it_allows(name):
     compare(*RIGHT[name])
+
+
+def test_a_folded_scale_may_lose_the_sign_of_a_zero_only_under_a_shift_of_negative_zero():
+    zero, folded = np.float64([0.0]), ["fold-batch-norm"]
+    compare(lambda x: x * -0.0 + -0.0, zero, 0.0, folded)
+    with pytest.raises(Mismatch):
+        compare(lambda x: x * -0.0 + -0.0, zero, 0.0, ["winograd"])
+    with pytest.raises(Mismatch):
+        compare(lambda x: x * -0.0 + 0.0, zero, -0.0, folded)
