@@ -1,4 +1,4 @@
-"""The tuning database: every schedule that was tried on a device, and what came of it."""
+"""The tuning database: every schedule that was tried on a device, and its result."""
 
 from zyxc.autotune_db.records import Device, Kernel, Outcome, Record, Search, Trial, Verdict
 from zyxc.autotune_db.store import Store

@@ -1,11 +1,20 @@
-"""The rows of the database. A record with its kernel and its device stands on its own."""
+"""The record types of the database. Each record includes its kernel and its device."""
 
 import enum
+import math
 import time
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Annotated, NamedTuple, TypeAlias
+
+from msgspec import Meta
+
+from zyxc.serialization import Count, Int64, Text
+
+MOST_SECONDS = 1e15
+Seconds = Annotated[float, Meta(ge=0, le=MOST_SECONDS)]
+Timing = Annotated[float, Meta(gt=0, le=MOST_SECONDS)]
 
 
 class Verdict(enum.Enum):
@@ -20,57 +29,79 @@ class Verdict(enum.Enum):
     HUNG = "hung"
 
 
-class Device(NamedTuple):
-    fingerprint: str
-    backend: str
-    description: str
+@dataclass(frozen=True)
+class Device:
+    fingerprint: Text
+    backend: Text
+    description: Text
 
 
-class Kernel(NamedTuple):
-    key: str
-    family: str
-    sizes: tuple[int, ...]
-    description: str
+@dataclass(frozen=True)
+class Kernel:
+    key: Text
+    family: Text
+    sizes: tuple[Count, ...]
+    description: Text
 
 
 @dataclass(frozen=True)
 class Trial:
     kernel: Kernel
     device: Device
-    schedule: Mapping[str, object]  # from anywhere, so to be checked before use
-    origin: str  # what proposed the schedule
+    schedule: Mapping[Text, Int64]  # untrusted: canonicalize it before use
+    origin: Text  # what proposed the schedule
     verdict: Verdict
-    detail: str = ""
-    seconds: float | None = None  # comparable among the trials of one kernel on one device
-    samples: tuple[float, ...] = ()  # as the clock gave them
-    finished: float = field(default_factory=time.time)
-    identity: str = field(default_factory=lambda: uuid.uuid4().hex)
+    detail: Text = ""
+    seconds: Timing | None = None  # comparable among the trials of one kernel on one device
+    samples: tuple[Seconds, ...] = ()  # raw timings
+    finished: Seconds = field(default_factory=time.time)
+    identity: Text = field(default_factory=lambda: uuid.uuid4().hex)
+    code: Text = ""  # a digest of the code that was tried; empty if that is unknown
+    estimate: Timing | None = None  # the cost model's seconds, if it may be fitted to this trial
 
     @property
     def reason(self) -> str:
         return f"{self.verdict.value}: {self.detail}" if self.detail else self.verdict.value
 
 
-class Outcome(NamedTuple):
-    """A plan by name only. The planner has to find the same candidates again to use it."""
+class Residual(NamedTuple):
+    """The part of a trial that the cost model is fitted to."""
 
-    choices: tuple[str, ...]  # in the order of the plan
-    times: Mapping[str, float]  # of its measured kernels, by key
-    offers: Mapping[str, bool]  # the patterns' kernels by key, and whether each was a candidate
-    seconds: float | None  # if the plan was timed whole
-    greedy_seconds: float | None
+    kernel: Text
+    family: Text
+    schedule: Mapping[Text, Int64]
+    seconds: Timing
+    estimate: Timing
+
+    @property
+    def error(self) -> float:
+        return math.log(self.seconds) - math.log(self.estimate)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A plan as keys only. To use it, the planner has to find the same candidates again."""
+
+    choices: tuple[Text, ...]  # in the order of the plan
+    times: Mapping[Text, Timing]  # of its measured kernels, by key
+    offers: Mapping[Text, bool]  # the patterns' kernels by key, and whether each was a candidate
+    seconds: Seconds | None  # if the plan was timed whole
+    greedy_seconds: Seconds | None
+    # By key, and untrusted: the schedules that were not the fastest on record.
+    schedules: Mapping[Text, Mapping[Text, Int64]] = field(default_factory=dict)
+    overruled: Mapping[Text, Seconds] = field(default_factory=dict)  # the fastest times of those
 
 
 @dataclass(frozen=True)
 class Search:
     """A search of a whole program that ran to its end."""
 
-    program: str
+    program: Text
     device: Device
-    effort: float  # the seconds that it was allowed, with those of the searches that it resumed
+    effort: Seconds  # its time budget, plus those of the searches that it resumed
     outcome: Outcome
-    finished: float = field(default_factory=time.time)
-    identity: str = field(default_factory=lambda: uuid.uuid4().hex)
+    finished: Seconds = field(default_factory=time.time)
+    identity: Text = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
     def rank(self) -> tuple[float, float]:

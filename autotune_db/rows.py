@@ -1,24 +1,29 @@
-"""Records as rows of the tables, and the queries that give those rows."""
-
-from __future__ import annotations
+"""Conversion between records and SQL rows, and the queries that select those rows."""
 
 import json
-from typing import Any, cast
+from dataclasses import astuple, fields
+from typing import Any
 
-from zyxc.autotune_db.encoding import VERSION, decoded
-from zyxc.autotune_db.records import Device, Kernel, Record, Search, Trial
+from zyxc.autotune_db.encoding import validated
+from zyxc.autotune_db.records import Device, Kernel, Record, Residual, Search, Trial
 from zyxc.errors import FormatError
-from zyxc.fields import Field
+from zyxc.serialization import convert, dumps
 
-_SENSELESS = (FormatError, TypeError, ValueError, RecursionError)
+_INVALID_ROW = (FormatError, TypeError, ValueError, RecursionError)
+_JSON_COLUMNS = ("sizes", "schedule", "samples", "outcome")
+# The queries give their columns in the order of the records' fields.
 _TRIALS = """
 SELECT key, family, sizes, kernels.description, fingerprint, backend, devices.description,
-       schedule, origin, verdict, detail, {seconds}, samples, finished, identity
+       schedule, origin, verdict, detail, {seconds}, samples, finished, identity, code, estimate
 FROM trials JOIN kernels ON kernel = key JOIN devices ON device = fingerprint
 """
 TRIALS = _TRIALS.format(seconds="seconds")
 # Beside min(), SQLite takes the other columns from the row that holds the minimum.
 FASTEST_TRIALS = _TRIALS.format(seconds="min(seconds)")
+RESIDUALS = """
+SELECT key, family, schedule, seconds, estimate FROM trials JOIN kernels ON kernel = key
+WHERE device = ? AND seconds IS NOT NULL AND estimate IS NOT NULL ORDER BY finished DESC LIMIT ?
+"""
 SEARCHES = """
 SELECT program, fingerprint, backend, description, effort, outcome, finished, identity
 FROM searches JOIN devices ON device = fingerprint
@@ -27,14 +32,13 @@ FROM searches JOIN devices ON device = fingerprint
 
 def rows_of(record: Record) -> dict[str, tuple[object, ...]]:
     """By table, with the record's own row last."""
-    fingerprint = record.device.fingerprint
+    device, fingerprint = astuple(record.device), record.device.fingerprint
     if isinstance(record, Search):
-        outcome = json.dumps(record.outcome._asdict())
-        own = (record.program, fingerprint, record.effort, outcome)
-        return {"devices": record.device, "searches": (record.identity, *own, record.finished)}
-    key, family, sizes, description = record.kernel
+        own = (record.program, fingerprint, record.effort, dumps(record.outcome))
+        return {"devices": device, "searches": (record.identity, *own, record.finished)}
+    key, family, sizes, description = astuple(record.kernel)
     return {
-        "devices": record.device,
+        "devices": device,
         "kernels": (key, family, json.dumps(sizes), description),
         "trials": (
             record.identity,
@@ -47,42 +51,39 @@ def rows_of(record: Record) -> dict[str, tuple[object, ...]]:
             record.seconds,
             json.dumps(record.samples),
             record.finished,
+            record.code,
+            record.estimate,
         ),
     }
 
 
-def trial_in(row: tuple[Any, ...]) -> Trial | None:
-    """None if the row makes no sense."""
-    key, family, sizes, description = row[:4]
-    schedule, origin, verdict, detail, seconds, samples, finished, identity = row[7:]
+def parse_trial(row: tuple[Any, ...]) -> Trial | None:
+    """None if the row is invalid. A SQLite column may hold a value of any type."""
     try:
-        own = {
-            "kernel": Kernel(key, family, json.loads(sizes), description)._asdict(),
-            "schedule": json.loads(schedule),
-            "origin": origin,
-            "verdict": verdict,
-            "detail": detail,
-            "seconds": seconds,
-            "samples": json.loads(samples),
-        }
-        return cast(Trial, _checked("trial", row[4:7], finished, identity, own))
-    except _SENSELESS:
+        kernel, device = _object(Kernel, *row[:4]), _object(Device, *row[4:7])
+        return validated(_object(Trial, kernel, device, *row[7:]), Trial)
+    except _INVALID_ROW:
         return None
 
 
-def search_in(row: tuple[Any, ...]) -> Search | None:
-    """None if the row makes no sense."""
-    effort, outcome, finished, identity = row[4:]
+def parse_residual(row: tuple[Any, ...]) -> Residual | None:
+    """None if the row is invalid."""
     try:
-        own = {"program": row[0], "effort": effort, "outcome": json.loads(outcome)}
-        return cast(Search, _checked("search", row[1:4], finished, identity, own))
-    except _SENSELESS:
+        return convert((*row[:2], json.loads(row[2]), *row[3:]), Residual)
+    except _INVALID_ROW:
         return None
 
 
-def _checked(
-    kind: str, device: tuple[Any, ...], finished: object, identity: object, own: dict[str, object]
-) -> Record:
-    """By the rules for a file of records, since a column of SQLite may hold anything."""
-    shared = {"format": VERSION, "kind": kind, "finished": finished, "identity": identity}
-    return decoded(Field({**shared, "device": Device(*device)._asdict(), **own}))
+def parse_search(row: tuple[Any, ...]) -> Search | None:
+    """None if the row is invalid."""
+    try:
+        return validated(_object(Search, row[0], _object(Device, *row[1:4]), *row[4:]), Search)
+    except _INVALID_ROW:
+        return None
+
+
+def _object(kind: type, *cells: Any) -> dict[str, Any]:
+    return {
+        field.name: json.loads(cell) if field.name in _JSON_COLUMNS else cell
+        for field, cell in zip(fields(kind), cells, strict=True)
+    }

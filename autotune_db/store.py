@@ -1,13 +1,12 @@
 """The database file, which any number of processes may read and add to at once."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import fcntl
 import math
 import os
 import sqlite3
+import tempfile
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -15,8 +14,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from zyxc.autotune_db import rows, schema
-from zyxc.autotune_db.records import Record, Search, Trial
+from zyxc.autotune_db.records import Record, Residual, Search, Trial
 from zyxc.errors import BackendError, ZyxcWarning
+from zyxc.files import report_unusable_cache
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ FILE_NAME = "tuning.sqlite"
 _LOCK_SECONDS = 60.0
 _ATTEMPTS = 3
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
-_NO_ACCESS = (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM)
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 _OF_KERNEL = (
     f"{rows.TRIALS} WHERE kernel = ? AND device = ? AND coalesce(seconds, 0) < ? ORDER BY finished"
 )
@@ -35,12 +35,13 @@ _ORPHANS = (
     "(SELECT device FROM trials UNION SELECT device FROM searches)",
 )
 
-# The records that a database could not take, by identity, for as long as this process lives.
+# Records that could not be written, by identity. They last as long as this process.
 _unsaved: dict[Path, dict[str, Record]] = {}
+_unreadable: set[Path] = set()  # Asking again could mean waiting for a lock again.
 
 
 class _NoAccess(Exception):
-    pass
+    """The file is not damaged, but cannot be used. The message says why."""
 
 
 class Store:
@@ -54,7 +55,7 @@ class Store:
         self.path = folder / FILE_NAME
         self._connection: sqlite3.Connection | None = None
         self._inode: int | None = None  # of the file that was opened
-        self._is_unreadable = False
+        self._copied_because = "it is read-only"
 
     def close(self) -> None:
         if self._connection:
@@ -62,8 +63,8 @@ class Store:
             self._connection = None
 
     def trials(self, key: str, fingerprint: str, under: float = math.inf) -> list[Trial]:
-        """One kernel's trials on one device, oldest first, less any of `under` seconds or more."""
-        return self._select(rows.trial_in, _OF_KERNEL, key, fingerprint, under) + [
+        """One kernel's trials on one device, oldest first, except those of `under` s or more."""
+        return self._select(rows.parse_trial, _OF_KERNEL, key, fingerprint, under) + [
             trial
             for trial in self._unsaved(Trial)
             if (trial.kernel.key, trial.device.fingerprint) == (key, fingerprint)
@@ -76,12 +77,16 @@ class Store:
 
     def fastest(self, family: str) -> list[Trial]:
         """The fastest saved trial of each kernel of a family, on each device."""
-        return self._select(rows.trial_in, _FASTEST, family)
+        return self._select(rows.parse_trial, _FASTEST, family)
+
+    def residuals(self, fingerprint: str, most: int) -> list[Residual]:
+        """Of the latest saved trials on one device."""
+        return self._select(rows.parse_residual, rows.RESIDUALS, fingerprint, most)
 
     def searches(self, program: str, fingerprint: str) -> list[Search]:
         """The finished searches of one program on one device, the most thorough first."""
         query = f"{rows.SEARCHES} WHERE program = ? AND device = ?"
-        found = self._select(rows.search_in, query, program, fingerprint) + [
+        found = self._select(rows.parse_search, query, program, fingerprint) + [
             search
             for search in self._unsaved(Search)
             if (search.program, search.device.fingerprint) == (program, fingerprint)
@@ -89,56 +94,61 @@ class Store:
         return sorted(found, key=lambda search: search.rank, reverse=True)
 
     def everything(self) -> list[Record]:
-        """The saved trials and then the searches, in an order that depends on them alone."""
+        """The saved trials and then the searches, in a deterministic order."""
         order = "ORDER BY finished, identity"
-        # A search is saved after its trials, so this way round none comes without them.
-        searches = self._select(rows.search_in, f"{rows.SEARCHES} {order}")
-        return [*self._select(rows.trial_in, f"{rows.TRIALS} {order}"), *searches]
+        # A search is saved after its trials, so reading searches first never misses their trials.
+        with self._required("read"):
+            searches = self._fetch(rows.parse_search, f"{rows.SEARCHES} {order}")
+            return [*self._fetch(rows.parse_trial, f"{rows.TRIALS} {order}"), *searches]
 
     def add(self, records: Iterable[Record]) -> None:
         """Like `merge`, but if the file cannot be written the records last for this process."""
         records = list(records)
-        if self.path not in _unsaved:
+        if self.path not in _unsaved and self.path not in _unreadable:
             try:
                 self._attempt(lambda: self._insert(records))
                 return
             except _NoAccess as error:
-                _warn(
-                    f"cannot write to {self.path} ({error}), so new tuning records last only for "
-                    "this process; set ZYXC_CACHE to a folder that can be written"
-                )
+                report_unusable_cache(self.path.parent, f"{FILE_NAME}: {error}")
         _unsaved.setdefault(self.path, {}).update({each.identity: each for each in records})
 
     def merge(self, records: Iterable[Record]) -> int:
         """Commit all of `records` or none, and count those that were not there already."""
         records = list(records)
-        return self._change(lambda: self._insert(records)) if records else 0
+        with self._required("write to"):
+            return self._attempt(lambda: self._insert(records)) if records else 0
 
     def remove(self, records: Iterable[Record]) -> None:
         if identities := [(record.identity,) for record in records]:
-            self._change(lambda: self._delete(identities))
+            with self._required("write to"):
+                self._attempt(lambda: self._delete(identities))
 
-    def _change(self, action: Callable[[], T]) -> T:
+    @contextlib.contextmanager
+    def _required(self, use: str) -> Iterator[None]:
+        """Turn `_NoAccess` into BackendError, for work that cannot do without the file."""
         try:
-            return self._attempt(action)
+            yield
         except _NoAccess as error:
             raise BackendError(
-                f"cannot write to {self.path} ({error}); set ZYXC_CACHE to a folder that can be "
-                "written"
+                f"cannot {use} {self.path} ({error}); set ZYXC_CACHE to a folder that can be "
+                "written, on a local disk with free space. The records saved so far are intact"
             ) from None
 
     def _select(self, parse: Callable[[Any], T | None], query: str, *values: object) -> list[T]:
+        try:
+            return [] if self.path in _unreadable else self._fetch(parse, query, *values)
+        except _NoAccess as error:
+            _unreadable.add(self.path)
+            report_unusable_cache(self.path.parent, f"{FILE_NAME}: {error}")
+            return []
+
+    def _fetch(self, parse: Callable[[Any], T | None], query: str, *values: object) -> list[T]:
         def fetch() -> list[Any]:
-            if self._is_unreadable or not (self._connection or os.path.exists(self.path)):
+            if not (self._connection or os.path.exists(self.path)):
                 return []
             return self._connect().execute(query, values).fetchall()
 
-        try:
-            return [record for row in self._attempt(fetch) if (record := parse(row))]
-        except _NoAccess as error:
-            self._is_unreadable = True
-            _warn(f"cannot read {self.path} ({error}), so its tuning records are not used")
-            return []
+        return [record for row in self._attempt(fetch) if (record := parse(row))]
 
     def _insert(self, records: list[Record]) -> int:
         added = 0
@@ -169,7 +179,7 @@ class Store:
                 self.path.touch(mode=0o600, exist_ok=False)
         with self._connect() as connection:
             if connection.execute("PRAGMA query_only").fetchone()[0]:
-                raise _NoAccess("it is read-only")
+                raise _NoAccess(self._copied_because)
             connection.execute("BEGIN IMMEDIATE")
             schema.version_of(connection, self.path)
             try:
@@ -183,13 +193,15 @@ class Store:
         if self._connection:
             return self._connection
         self._inode = self.path.stat().st_ino
+        _require_locks(self.path.parent)
         self._connection = connection = _open(f"{self.path.absolute().as_uri()}?mode=rw")
-        if schema.version_of(connection, self.path) < len(schema.MIGRATIONS):
+        if schema.version_of(connection, self.path) < max(schema.MIGRATIONS):
             try:
                 self._upgrade(connection)
             except sqlite3.OperationalError as error:
-                if _code(error) not in _NO_ACCESS or self._has_moved():
+                if _code(error) in (*_DAMAGE, sqlite3.SQLITE_BUSY) or self._has_moved():
                     raise
+                self._copied_because = str(error)
                 # An older format that cannot be written is read through an upgraded copy.
                 with contextlib.closing(connection):
                     self._connection = _open(":memory:")
@@ -204,10 +216,10 @@ class Store:
             schema.upgrade(connection, self.path)
 
     def _attempt(self, action: Callable[[], T], attempts: int = _ATTEMPTS) -> T:
-        """`action()`, and again if the file proves to be damaged or was set aside meanwhile."""
+        """Run `action()`, and retry if the file is damaged or was set aside meanwhile."""
         try:
             return action()
-        except UnicodeDecodeError:  # SQLite's own complaint quotes the damage.
+        except UnicodeDecodeError:  # SQLite's error message quotes the damaged bytes.
             self.close()
             self._recover(sqlite3.DatabaseError("its schema is no text"), may_retry=attempts > 1)
         except BaseException as error:
@@ -222,19 +234,10 @@ class Store:
         if may_retry and self._has_moved():
             return
         if isinstance(error, OSError):
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise _NoAccess(error.strerror) from None
-        elif _code(error) in _NO_ACCESS:
+            raise _NoAccess(error.strerror) from None
+        if not (may_retry and _code(error) in _DAMAGE):
             raise _NoAccess(error) from None
-        elif may_retry and _code(error) in _DAMAGE:
-            self._set_aside(error)
-            return
-        is_locked = isinstance(error, sqlite3.Error) and _code(error) == sqlite3.SQLITE_BUSY
-        remedy = "end the process that holds it" if is_locked else "free some disk space"
-        raise BackendError(
-            f"cannot use the tuning database {self.path}: {error}; {remedy} or set ZYXC_CACHE to "
-            "another folder. The trials saved so far are intact"
-        ) from None
+        self._set_aside(error)
 
     def _has_moved(self) -> bool:
         try:
@@ -258,10 +261,22 @@ class Store:
                 self.path.rename(aside)
         except OSError:
             raise _NoAccess(f"it is damaged: {damage}") from None
-        _warn(
+        warnings.warn(
             f"the tuning database {self.path} is damaged ({damage}); it was set aside as "
-            f"{aside.name}, and kernels will be tuned again"
+            f"{aside.name}, and kernels will be tuned again",
+            ZyxcWarning,
+            stacklevel=2,
         )
+
+
+def _require_locks(folder: Path) -> None:
+    """SQLite would take a file system without locks for a busy one, and wait for it."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            fcntl.lockf(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in _NO_LOCKS:
+            raise _NoAccess("its file system has no locks") from None
 
 
 def _open(uri: str) -> sqlite3.Connection:
@@ -273,7 +288,3 @@ def _open(uri: str) -> sqlite3.Connection:
 def _code(error: sqlite3.Error) -> int:
     """The primary result code. An error without one is about what the file holds."""
     return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, ZyxcWarning, stacklevel=3)

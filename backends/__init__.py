@@ -1,1 +1,1 @@
-"""Devices: what each can do, the code it runs, and a thin runtime."""
+"""Backends: for each kind of device, a code printer and a thin runtime."""

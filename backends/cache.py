@@ -1,4 +1,4 @@
-"""Files that can always be made again. Damage is a miss, and so is a folder that cannot be read."""
+"""The disk cache of binaries and plans. A corrupt file or an unreadable folder is a miss."""
 
 import atexit
 import contextlib
@@ -15,19 +15,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from zyxc.errors import BackendError, ZyxcWarning
-from zyxc.files import replacing
+from zyxc.files import replacing, report_unusable_cache
+from zyxc.locks import fork_safe_lock
 
 FOLDERS = ("binaries", "plans")
-_SEAL_BYTES = 32
+_CHECKSUM_BYTES = 32
 _BLOCK_BYTES = 4096  # what a small file takes on disk
-# A file's time says when it was last used. One used within this long may be about to be loaded.
+# A file's mtime is its last use. One used this recently may be about to load, so it is not evicted.
 _IN_USE_SECONDS = 120.0
-# It grows by a byte for each block that any process writes, until the folders are next measured.
-_TALLY = ".written"
-_TALLY_SHARE = 1 / 16
-_SHARE_KEPT = 0.8  # of the limit, so that evictions are rare
+# A file that grows by a byte for each block that any process writes. Once those blocks reach a
+# fraction of the limit, the cache is measured and the file is reset.
+_COUNTER = ".written"
+_MEASURE_FRACTION = 1 / 16
+_KEPT_FRACTION = 0.8  # of the limit, so that evictions are rare
 
 _writable: dict[Path, Path] = {}
+_switching = fork_safe_lock()  # Kernels are compiled and stored on several threads.
 
 
 class Cache:
@@ -40,18 +43,18 @@ class Cache:
         self._limit = limit
 
     def find(self, key: str) -> tuple[Path, bytes] | None:
-        """The file stored under `key` and its contents, if it is whole."""
+        """The file stored under `key` and its contents, if its checksum is right."""
         for root in dict.fromkeys([_writable.get(self._root, self._root), self._root]):
             path = root / self._name / key
             try:
-                sealed, status = path.read_bytes(), path.stat()
+                checksummed, status = path.read_bytes(), path.stat()
                 if not (_is_private(status) and _is_private(path.parent.stat())):
-                    _warn_of_others(path.parent)
+                    _warn_not_private(path.parent)
                     continue
             except OSError:
                 continue
-            contents = sealed[:-_SEAL_BYTES]
-            if sealed[-_SEAL_BYTES:] == hashlib.sha256(contents).digest():
+            contents = checksummed[:-_CHECKSUM_BYTES]
+            if checksummed[-_CHECKSUM_BYTES:] == hashlib.sha256(contents).digest():
                 if time.time() - status.st_mtime > _IN_USE_SECONDS / 2:
                     with contextlib.suppress(OSError):
                         os.utime(path)
@@ -63,27 +66,33 @@ class Cache:
         return found[1] if found else None
 
     def write(self, key: str, contents: bytes) -> None:
-        sealed = contents + hashlib.sha256(contents).digest()
+        checksummed = contents + hashlib.sha256(contents).digest()
         try:
-            self._write(writable_root(self._root), key, sealed)
+            if (root := writable_root(self._root)) == self._root:
+                try:
+                    return self._write(root, key, checksummed)
+                except OSError as error:
+                    root = _fall_back(root, error)
+            self._write(root, key, checksummed)
         except OSError as error:
             raise BackendError(
-                f"cannot write to the cache in {self._root}: {error.strerror}; "
-                "free some space or set ZYXC_CACHE to another folder"
+                f"cannot write to the cache in {self._root}, nor to a temporary folder: "
+                f"{error.strerror}; free some space, or set ZYXC_CACHE and TMPDIR to other folders"
             ) from None
 
-    def _write(self, root: Path, key: str, sealed: bytes) -> None:
+    def _write(self, root: Path, key: str, checksummed: bytes) -> None:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         (root / self._name).mkdir(mode=0o700, exist_ok=True)
         with replacing(root / self._name / key) as temporary:
             temporary.touch(mode=0o600)
-            temporary.write_bytes(sealed)
+            temporary.write_bytes(checksummed)
         if self._limit is not None:
-            with open(root / _TALLY, "ab", opener=functools.partial(os.open, mode=0o600)) as tally:
-                tally.write(b"." * _blocks(len(sealed)))
-                if tally.tell() * _BLOCK_BYTES > _TALLY_SHARE * self._limit:
-                    tally.truncate(0)
-                    evict(surplus(root, self._limit))
+            opener = functools.partial(os.open, mode=0o600)
+            with open(root / _COUNTER, "ab", opener=opener) as counter:
+                counter.write(b"." * _blocks(len(checksummed)))
+                if counter.tell() * _BLOCK_BYTES > _MEASURE_FRACTION * self._limit:
+                    counter.truncate(0)
+                    evict(eviction_victims(root, self._limit))
 
 
 class Entry(NamedTuple):
@@ -105,19 +114,19 @@ def entries(root: Path) -> list[Entry]:
     return sorted(found)
 
 
-def surplus(root: Path, limit: int) -> list[Entry]:
-    """What has to go for the cache to be well within `limit` bytes. Nothing, if it is not over."""
+def eviction_victims(root: Path, limit: int) -> list[Entry]:
+    """The entries to evict to get well within `limit` bytes. None if it is not exceeded."""
     found = entries(root)
-    total, leaving = sum(entry.nbytes for entry in found), []
+    total, victims = sum(entry.nbytes for entry in found), []
     for entry in found if total > limit else ():
-        if total > _SHARE_KEPT * limit and time.time() - entry.used > _IN_USE_SECONDS:
-            leaving.append(entry)
+        if total > _KEPT_FRACTION * limit and time.time() - entry.used > _IN_USE_SECONDS:
+            victims.append(entry)
             total -= entry.nbytes
-    return leaving
+    return victims
 
 
-def evict(leaving: list[Entry]) -> None:
-    for entry in leaving:
+def evict(victims: list[Entry]) -> None:
+    for entry in victims:
         entry.path.unlink(missing_ok=True)
 
 
@@ -128,18 +137,21 @@ def writable_root(root: Path) -> Path:
             _claim(root)
             _writable.setdefault(root, root)
         except OSError as error:
-            _writable.setdefault(root, _temporary_folder())
-            warnings.warn(
-                f"cannot write to the cache in {root} ({error.strerror}), so new kernels and plans "
-                "last only for this process; set ZYXC_CACHE to a folder that can be written",
-                ZyxcWarning,
-                stacklevel=2,
-            )
+            _fall_back(root, error)
+    return _writable[root]
+
+
+def _fall_back(root: Path, error: OSError) -> Path:
+    """`root` is still read, but all writes go to the temporary folder that this returns."""
+    with _switching:
+        if _writable.get(root, root) == root:
+            _writable[root] = _temporary_folder()
+    report_unusable_cache(root, error.strerror or str(error))
     return _writable[root]
 
 
 def share_writable_root(root: Path, writable: Path) -> None:
-    """Take over what `writable_root(root)` gave in the process that this one works for."""
+    """In a worker process, use the folder that `writable_root(root)` gave its parent."""
     _writable[root] = writable
 
 
@@ -173,7 +185,7 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 @functools.cache
-def _warn_of_others(folder: Path) -> None:
+def _warn_not_private(folder: Path) -> None:
     warnings.warn(
         f"another user could have changed files in {folder}, so they are made again; to share "
         "tuning, use `zyxc db export` and `zyxc db merge`",

@@ -1,6 +1,9 @@
 """Naming and finding devices."""
 
+from __future__ import annotations
+
 import functools
+from typing import TYPE_CHECKING
 
 from zyxc import settings
 from zyxc.backends.c.backend import CBackend
@@ -12,6 +15,9 @@ from zyxc.errors import BackendError
 from zyxc.graph.memory import Contents
 from zyxc.settings import Debug, Settings
 
+if TYPE_CHECKING:
+    from zyxc.backends.cuda.interop import SharedGpu
+
 HOST = "c"
 ON_HOST = (HOST, "reference")
 AUTO = "auto"  # as the device of a freeze: the planner chooses
@@ -19,8 +25,8 @@ BACKENDS = ("c", *platforms.PLATFORMS, "reference")
 
 
 def canonical_device(device: str | None) -> str:
-    """The one spelling of `device`, or of the default device for None, if this machine has it."""
-    given = device or settings.current().backend or next(iter(platforms.real_gpus()), "c")
+    """The canonical name of `device`, or of the default for None. Raises if it is unavailable."""
+    given = device or settings.current().backend or next(iter(platforms.sound_gpus()), "c")
     name, _, index = str(given).strip().lower().partition(":")
     name = "c" if name == "cpu" else name
     if name in ON_HOST and index in ("", "0"):
@@ -28,7 +34,7 @@ def canonical_device(device: str | None) -> str:
     if name in platforms.PLATFORMS and (not index or (index.isdecimal() and len(index) < 4)):
         adapters, obstacle, _ = platforms.survey(name)
         if int(index or 0) < len(adapters):
-            return platforms.spelled(name, int(index or 0))
+            return platforms.device_name(name, int(index or 0))
         listed = ", ".join(f"{name}:{at} ({each.description})" for at, each in enumerate(adapters))
         problem = f"which is not available: {obstacle or f'use one of {listed}'}"
     else:
@@ -42,17 +48,17 @@ def canonical_or_auto(device: str | None) -> str:
 
 
 def devices_of(backend: str) -> list[str]:
-    """Those that this machine has, real or emulated."""
+    """The devices of `backend` on this machine, real or emulated."""
     if backend not in platforms.PLATFORMS:
         return [backend] if backend in ON_HOST else []
     count = len(platforms.survey(backend).adapters)
-    return [platforms.spelled(backend, index) for index in range(count)]
+    return [platforms.device_name(backend, index) for index in range(count)]
 
 
 def devices_for_auto() -> list[str]:
     """The host, the real GPUs, and an emulated one if the settings name it."""
     named = canonical_device(None)
-    return list(dict.fromkeys([HOST, *platforms.real_gpus(), *[named] * (named not in ON_HOST)]))
+    return list(dict.fromkeys([HOST, *platforms.sound_gpus(), HOST if named in ON_HOST else named]))
 
 
 @functools.lru_cache(maxsize=8)
@@ -63,14 +69,22 @@ def backend_for(device: str, given: Settings) -> Backend | None:
     """
     if device == "reference":
         return None
-    backend = CBackend(given) if device == "c" else GpuBackend(platforms.opened(device), given)
+    backend = CBackend(given) if device == "c" else GpuBackend(platforms.open_device(device), given)
     given.trace(Debug.DEVICES, lambda: f"zyxc: device {device} is {backend.description}")
     return backend
 
 
-def is_in(contents: Contents, gpu: str) -> bool:
+def shared_gpu(device: int | str) -> SharedGpu:
+    """A CUDA device, by CUDA's number or by name, to share memory with another framework."""
+    canonical_device("cuda")
+    from zyxc.backends.cuda import interop
+
+    return interop.named(device) if isinstance(device, str) else interop.numbered(device)
+
+
+def is_on_gpu(contents: Contents, gpu: str) -> bool:
     return isinstance(contents, DeviceArray) and contents.device.name == gpu
 
 
-def moved(contents: Contents, gpu: str) -> Contents:
-    return platforms.opened(gpu).copied(contents)
+def copy_to_gpu(contents: Contents, gpu: str) -> Contents:
+    return platforms.open_device(gpu).copied(contents)

@@ -1,25 +1,24 @@
-"""What a backend is given to run: code, buffers and steps, as plain data that can be stored."""
+"""`Executable`: the code, buffers and steps that a backend runs, as serializable data."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
 
 from zyxc.graph.dtypes import DType
 from zyxc.graph.memory import CACHE_LINE
-from zyxc.graph.node import Shape
+from zyxc.graph.node import TensorType
 from zyxc.graph.ops import Call, Failure
-from zyxc.kernel.index import ceil_div
-from zyxc.kernel.loops import LoopKernel, Space
+from zyxc.kernel.ir.index import ceil_div
+from zyxc.kernel.ir.loops import LoopKernel, Space
 
 
 @dataclass(frozen=True)
 class Code:
-    """One function, which each of `threads` threads calls once, on a GPU in each group."""
+    """One function, which is called once for each share, or on a GPU by each group's threads."""
 
     source: str
     threads: int
@@ -27,13 +26,18 @@ class Code:
     # None for a user's code, which is compiled on its own and runs on all its threads at once.
     support: tuple[str, ...] | None = None
     scratch_bytes: int = 0  # for each thread
-    is_steady: bool = False  # needs to run again only when a steady input has changed
+    is_invariant: bool = False  # needs to run again only when an invariant input has changed
     unused: tuple[int, ...] = ()  # the arguments that it neither reads nor writes
     symbol: str = "kernel"
     library: str | None = None  # a prebuilt binary, by the name that `Backend.adopt` gave it
     # On a GPU, along up to three dimensions: the groups, and the threads of each.
     groups: tuple[int, ...] = ()
     group_shape: tuple[int, ...] = ()
+    # These follow from the source, so `Routine.identity` leaves them out.
+    written: tuple[int, ...] | None = field(default=None, repr=False)  # arguments, if known
+    shares: int = field(default=0, repr=False)  # on a CPU, if there are more than `threads`
+    shared_bytes: int = field(default=0, repr=False)  # on a GPU, that the source declares
+    language: str = field(default="", repr=False)  # or library, if it is not the backend's dialect
 
     @functools.cached_property
     def digest(self) -> str:
@@ -43,7 +47,7 @@ class Code:
 
 class Workspace(NamedTuple):
     nbytes: int
-    is_steady: bool = False
+    is_invariant: bool = False
 
 
 class Routine(NamedTuple):
@@ -55,34 +59,49 @@ class Routine(NamedTuple):
     @classmethod
     def of(cls, kernel: LoopKernel, codes: Iterable[Code]) -> Routine:
         workspaces = (each for each in kernel.arguments if each.space is Space.WORKSPACE)
-        return cls(tuple(codes), tuple(Workspace(w.nbytes, w.is_steady) for w in workspaces))
-
-
-class Form(NamedTuple):
-    shape: Shape
-    dtype: DType
+        return cls(tuple(codes), tuple(Workspace(w.nbytes, w.is_invariant) for w in workspaces))
 
     @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+    def identity(self) -> str:
+        """The text that tuning records hash. It keeps a field's old name, so they stay valid."""
+        return repr(self).replace(", is_invariant=", ", is_steady=")
+
+
+PlaceKind: TypeAlias = Literal["input", "output", "arena", "view"]
 
 
 class Place(NamedTuple):
-    """Where a buffer is: a slot among the inputs or the outputs, or an offset in the arena."""
+    """Where a buffer is: a slot among the inputs or the outputs, or an offset in the arena.
 
-    kind: Literal["input", "output", "arena"]
+    A view is the element of another buffer that a scan has reached; see `Jump`.
+    """
+
+    kind: PlaceKind
     at: int
-    form: Form
+    type: TensorType
 
 
 # Ends the collective whose bucket is the step's buffer; see `backends.host`.
 WAIT = Call("wait", ())
 
 
-class Step(NamedTuple):
-    """Runs code, calls a host routine, or raises a failure if the first buffer holds True."""
+class Jump(NamedTuple):
+    """Skips the next `distance` steps, or goes back if that is negative.
 
-    action: Code | Call | Failure
+    With no `count`, it jumps unless it has a buffer and that holds True. With one, it begins a scan
+    if `distance` is 0, and otherwise jumps until the scan has run `count` times. Its buffers are
+    then a counter, and pairs of a view and its base, whose offsets are the view's stride and start.
+    On a device without views, they are the stacked results, which it does not touch.
+    """
+
+    distance: int
+    count: int = 0  # type: ignore[assignment]
+
+
+class Step(NamedTuple):
+    """Runs code, calls a host routine, jumps, or fails if the first buffer holds True."""
+
+    action: Code | Call | Jump | Failure
     buffers: tuple[int, ...]
     offsets: tuple[int, ...] = ()  # bytes into each of the first buffers
 
@@ -92,8 +111,8 @@ class Step(NamedTuple):
         return [buffer for at, buffer in enumerate(self.buffers) if at not in unused]
 
 
-class Setup(NamedTuple):
-    """Steps that run before the others, but only when one of the input `slots` was bound anew."""
+class Prepack(NamedTuple):
+    """Work on invariant inputs, such as packing weights. It reruns when a slot is bound again."""
 
     slots: tuple[int, ...]
     steps: tuple[Step, ...]
@@ -102,93 +121,81 @@ class Setup(NamedTuple):
 @dataclass(frozen=True)
 class Executable:
     places: tuple[Place, ...]  # the inputs in order, the outputs in order, then the rest
-    setups: tuple[Setup, ...]
+    prepacks: tuple[Prepack, ...]
     steps: tuple[Step, ...]
     arena_bytes: int
+    sizes: tuple[tuple[int, int], ...] = ()  # the inputs that hold a size, and their upper bounds
+    kept_bytes: int = 0  # The arena starts with the prepacks' results, which outlast a run.
 
     @classmethod
     def of_routine(
-        cls, routine: Routine, inputs: Sequence[Form], outputs: Sequence[Form]
+        cls, routine: Routine, inputs: Sequence[TensorType], outputs: Sequence[TensorType]
     ) -> Executable:
         """One kernel on its own, as a trial runs it."""
-        places = [Place("input", slot, form) for slot, form in enumerate(inputs)]
-        places += [Place("output", slot, form) for slot, form in enumerate(outputs)]
-        used = 0
-        for workspace in routine.workspaces:
-            places.append(Place("arena", used, Form((workspace.nbytes,), DType.U8)))
-            used += aligned(workspace.nbytes)
+        places = [Place("input", slot, tensor_type) for slot, tensor_type in enumerate(inputs)]
+        places += [Place("output", slot, tensor_type) for slot, tensor_type in enumerate(outputs)]
+        ends = {
+            True: 0,
+            False: sum(aligned(x.nbytes) for x in routine.workspaces if x.is_invariant),
+        }
+        for nbytes, is_kept in routine.workspaces:
+            places.append(Place("arena", ends[is_kept], TensorType((nbytes,), DType.U8)))
+            ends[is_kept] += aligned(nbytes)
         everything = tuple(range(len(places)))
-        steady, steps = (
-            tuple(Step(code, everything) for code in routine.codes if code.is_steady is wanted)
+        prepack, steps = (
+            tuple(Step(code, everything) for code in routine.codes if code.is_invariant is wanted)
             for wanted in (True, False)
         )
-        return cls(tuple(places), (Setup(tuple(range(len(inputs))), steady),), steps, used)
+        prepacks = (Prepack(tuple(range(len(inputs))), prepack),)
+        return cls(tuple(places), prepacks, steps, ends[False], kept_bytes=ends[True])
+
+    @property
+    def all_steps(self) -> tuple[Step, ...]:
+        return *(step for prepack in self.prepacks for step in prepack.steps), *self.steps
 
     @property
     def codes(self) -> list[Code]:
-        steps = (*(step for setup in self.setups for step in setup.steps), *self.steps)
-        return list(dict.fromkeys(step.action for step in steps if isinstance(step.action, Code)))
+        actions = (step.action for step in self.all_steps)
+        return list(dict.fromkeys(action for action in actions if isinstance(action, Code)))
+
+    @property
+    def may_not_end(self) -> bool:
+        """Whether it has a loop whose length depends on the data."""
+        jumps = (step.action for step in self.steps if isinstance(step.action, Jump))
+        return any(jump.distance < 0 and not jump.count for jump in jumps)
+
+    @property
+    def threads(self) -> int:
+        return max((code.threads for code in self.codes), default=1)
 
     @property
     def scratch_bytes(self) -> tuple[int, int]:
         """The scratch memory that one thread needs, and that all of them do."""
-        codes = self.codes
-        each = aligned(max((code.scratch_bytes for code in codes), default=0))
-        return each, each * max((code.threads for code in codes), default=0)
+        each = aligned(max((code.scratch_bytes for code in self.codes), default=0))
+        return each, each * self.threads
 
     @property
     def peak_bytes(self) -> int:
         """Of intermediate values, outputs and scratch; not of inputs or state."""
-        outputs = sum(place.form.nbytes for place in self.places if place.kind == "output")
-        return self.arena_bytes + self.scratch_bytes[1] + outputs
+        return self.arena_bytes + self.scratch_bytes[1] + self.bytes_of("output")
 
-    def setups_by_slot(self) -> dict[int, list[int]]:
-        """The numbers of the setups that read each input."""
+    def bytes_of(self, kind: PlaceKind) -> int:
+        return sum(place.type.nbytes for place in self.places if place.kind == kind)
+
+    def prepacks_by_slot(self) -> dict[int, list[int]]:
+        """The numbers of the prepacks that read each input."""
         found: dict[int, list[int]] = {}
-        for number, setup in enumerate(self.setups):
-            for slot in setup.slots:
+        for number, prepack in enumerate(self.prepacks):
+            for slot in prepack.slots:
                 found.setdefault(slot, []).append(number)
         return found
 
-    def to_json(self) -> dict[str, Any]:
-        numbers = {code: number for number, code in enumerate(self.codes)}
 
-        def row(step: Step) -> list[Any]:
-            fields = numbers[step.action] if isinstance(step.action, Code) else step.action
-            return [type(step.action).__name__, fields, step.buffers, step.offsets]
-
-        return {
-            "codes": [asdict(code) for code in numbers],
-            "places": [[kind, at, form.shape, form.dtype.name] for kind, at, form in self.places],
-            "setups": [[setup.slots, list(map(row, setup.steps))] for setup in self.setups],
-            "steps": list(map(row, self.steps)),
-            "arena_bytes": self.arena_bytes,
-        }
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Executable:
-        def frozen(value: Any) -> Any:
-            return tuple(value) if isinstance(value, list) else value
-
-        codes = [Code(**{key: frozen(code[key]) for key in code}) for code in data["codes"]]
-
-        def action(kind: str, fields: Any) -> Code | Call | Failure:
-            if kind == "Code":
-                return codes[int(fields)]
-            return Call(fields[0], tuple(fields[1])) if kind == "Call" else Failure(*fields)
-
-        def steps(given: list[Any]) -> tuple[Step, ...]:
-            return tuple(Step(action(kind, fields), *map(tuple, at)) for kind, fields, *at in given)
-
-        return cls(
-            tuple(
-                Place(kind, at, Form(tuple(shape), DType[dtype]))
-                for kind, at, shape, dtype in data["places"]
-            ),
-            tuple(Setup(tuple(slots), steps(given)) for slots, given in data["setups"]),
-            steps(data["steps"]),
-            data["arena_bytes"],
-        )
+def join_sources(codes: Mapping[str, Code]) -> str:
+    """One source file for generated functions, by name, since starting a compiler is slow."""
+    support = dict.fromkeys(text for code in codes.values() for text in code.support or ())
+    functions = (code.source.replace(code.symbol, name, 1) for name, code in codes.items())
+    return "\n".join([*support, *functions])
 
 
 def aligned(nbytes: int) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 
 from zyxc.backends.executable import WAIT, Executable, Step
 from zyxc.graph import collectives
-from zyxc.graph.collectives import Exchange, is_collective
+from zyxc.graph.collectives import CollectiveRun, is_collective
 from zyxc.graph.dtypes import Array, as_dtype
 from zyxc.graph.interpreter import evaluate
 from zyxc.graph.ops import Call, Op
@@ -22,36 +22,36 @@ class Host:
 
     def __init__(self, executable: Executable) -> None:
         self._collectives = sum(is_collective(step.action) for step in executable.steps)
-        self._exchange: Exchange | None = None  # of the latest run
+        self._run: CollectiveRun | None = None  # of the latest run
         self._is_running = False
         self._tickets: dict[int, int] = {}
 
     def run(self, walk: Callable[[], None]) -> None:
-        """Call `walk`, which takes the steps, in company with the other ranks.
+        """Call `walk`, which runs the steps, with their collectives enabled.
 
         Outside this, as when a plan is timed, a collective only packs its bucket.
         """
         if not self._collectives:
             return walk()
-        if self._exchange:
-            self._exchange.drain()
-        self._exchange, self._is_running = Exchange(self._collectives), True
+        if self._run:
+            self._run.drain()
+        self._run, self._is_running = CollectiveRun(self._collectives), True
         try:
-            with self._exchange:
+            with self._run:
                 return walk()
         finally:
             self._is_running = False
 
     def call(self, step: Step, operands: Sequence[Array], result: Array) -> bool:
-        """Take a `Call` step. Returns whether `result`, for its last buffer, now has its value.
+        """Run a `Call` step. Returns whether `result`, for its last buffer, now has its value.
 
         If not, the runner leaves that array alone and gives it again to the `WAIT` step.
         """
-        call, exchange = step.action, self._exchange if self._is_running else None
+        call, run = step.action, self._run if self._is_running else None
         assert isinstance(call, Call)
         if is_collective(call):
-            if exchange:
-                self._tickets[step.buffers[-1]] = exchange.send(call, operands, result)
+            if run:
+                self._tickets[step.buffers[-1]] = run.send(call, operands, result)
             else:
                 collectives.pack(operands, result)
             return False
@@ -59,6 +59,6 @@ class Host:
             instruction = Instruction(Op.CALL, (), result.shape, as_dtype(result.dtype), call)
             with np.errstate(all="ignore"):
                 result[...] = evaluate(instruction, operands)
-        elif exchange:
-            exchange.wait(self._tickets[step.buffers[-1]])
+        elif run:
+            run.wait(self._tickets[step.buffers[-1]])
         return True

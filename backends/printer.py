@@ -3,9 +3,10 @@
 import abc
 from collections.abc import Iterator, Sequence
 
-from zyxc.kernel.index import Index
-from zyxc.kernel.listing import Names
-from zyxc.kernel.loops import (
+from zyxc.graph.ops import Op
+from zyxc.kernel.ir.index import Index
+from zyxc.kernel.ir.listing import Names
+from zyxc.kernel.ir.loops import (
     Access,
     Assign,
     Bind,
@@ -17,6 +18,10 @@ from zyxc.kernel.loops import (
     Store,
     Value,
 )
+
+OPERATORS = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.AND: "&", Op.OR: "|"}
+OPERATORS |= {Op.XOR: "^", Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
+LIBM_NAMES = {Op.ROUND: "rint", Op.REM: "fmod", Op.ABS: "fabs"}  # The rest have the op's own name.
 
 
 class Printer(abc.ABC):

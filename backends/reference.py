@@ -6,11 +6,13 @@ from zyxc.graph.dtypes import Array
 from zyxc.graph.interpreter import interpret
 from zyxc.graph.memory import Contents
 from zyxc.graph.program import Program
+from zyxc.graph.sizes.binding import Binder, specialized
 
 
 class ReferenceRunner:
     def __init__(self, program: Program) -> None:
         self._program = program
+        self._binder = Binder([each.shape for each in program.inputs], program.guards)
         self._inputs: dict[int, Array] = {}
 
     def owned(self, contents: Contents) -> Array:
@@ -21,7 +23,10 @@ class ReferenceRunner:
 
     def run(self) -> list[Array]:
         program = self._program
-        results = interpret(program, [self._inputs[slot] for slot in range(program.input_count)])
+        inputs = [self._inputs[slot] for slot in range(program.input_count)]
+        if program.symbols:
+            program = specialized(program, self._binder.values([each.shape for each in inputs]))
+        results = interpret(program, inputs)
         for slot, _ in reversed(program.updates):
             self._inputs[slot][...] = results.pop()
         return results

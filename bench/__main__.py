@@ -6,7 +6,11 @@ python -m bench --gpu             on the best real GPU, against PyTorch and torc
 python -m bench dispatch          the cost of a call: a one-element graph, against jax.jit
 python -m bench profile gpt       zyxc alone, with your own cache; prints the plan
 python -m bench search            the schedule search against random search, and with seeds
+python -m bench.attention         attention in plain ops, in many spellings
+python -m bench.planning          time to the first step, and how it grows with a program
+python -m bench.sizes             one plan with sizes that vary, against one for each size
 python -m bench.generation        distilgpt2's tokens and speed against transformers
+python -m bench.guards            what jit's checks cost
 python -m bench.load              memory in long loops, and speed on cores that are shared
 """
 
@@ -18,15 +22,15 @@ from dataclasses import asdict
 from pathlib import Path
 
 from bench import machine, report, search
-from bench.arguments import add_turns, parser_for
-from bench.contenders import DEFAULT_PEERS, GPU_PEERS, PEERS, VARIANTS, Entry, with_zyxc
+from bench.arguments import add_release, add_turns, parser_for
+from bench.contenders import DEFAULT_PEERS, GPU_PEERS, PEERS, RELEASE, VARIANTS, Entry, with_zyxc
 from bench.race import race
 from bench.worker import endless, median_step
-from bench.workloads import WORKLOADS, Problem
+from bench.workloads import GPU_SIZES, WORKLOADS, Problem
 from zyxc import BackendError, settings
 from zyxc.backends.devices import ON_HOST, backend_for, canonical_device
 from zyxc.backends.gpu.platforms import real_gpus, survey
-from zyxc.report.meters import meter_for
+from zyxc.report.microbenchmarks import microbenchmark_for
 
 
 def _parse():
@@ -36,10 +40,15 @@ def _parse():
     add("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     add("--odd", dest="scale", action="store_const", const="odd", help="use the odd sizes")
     add("--tiny", dest="scale", action="store_const", const="tiny", help="only see that it runs")
+    large = f"use sizes for a GPU, which {', '.join(GPU_SIZES)} have"
+    add("--large", dest="scale", action="store_const", const="gpu", help=large)
+    add("--precision", choices=["bf16"], help="for zyxc and PyTorch alike")
     add("--peers", nargs="*", choices=PEERS, metavar="PEER", help=peers)
     also = f"also race any of {', '.join(VARIANTS)}"
     add("--variants", nargs="*", default=[], choices=VARIANTS, metavar="NAME", help=also)
+    add_release(parser)
     add("--tune", type=settings.seconds, metavar="SECONDS", help="zyxc's budget a workload")
+    add("--math", choices=settings.MATH_MODES, default="strict", help="(default: strict)")
     add("--disable", action="append", default=[], metavar="NAME", help="a rule or pattern of zyxc")
     add("--gpu", nargs="?", const="", metavar="DEVICE", help="(default: the best real one)")
     add_turns(parser, seconds=0.5)
@@ -48,11 +57,13 @@ def _parse():
     options = parser.parse_intermixed_args()
     if options.gpu in ("profile", *WORKLOADS):  # as in `--gpu mlp`
         options.gpu, options.workloads = "", [options.gpu, *options.workloads]
+    if options.release:
+        options.variants = [*options.variants, RELEASE]
     options.profile = options.workloads[:1] == ["profile"]
     if options.profile:
         del options.workloads[0]
         if not options.workloads or options.json or options.peers or options.variants:
-            parser.error("profile needs a workload, and takes no --json, --peers or --variants")
+            parser.error("profile needs a workload, and takes no --json and no other contenders")
     if unknown := [name for name in options.workloads if name not in WORKLOADS]:
         parser.error(f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
     options.device = "c"
@@ -65,6 +76,10 @@ def _parse():
             parser.error("--gpu: there is no real GPU here; an emulated one can be named")
         if not set(options.peers or ()) <= set(GPU_PEERS):
             parser.error(f"--gpu: the peers are {', '.join(GPU_PEERS)}")
+    if options.precision and options.gpu is None and options.peers is None:
+        options.peers = GPU_PEERS
+    if options.precision and not set(options.peers or ()) <= set(GPU_PEERS):
+        parser.error(f"--precision: the peers are {', '.join(GPU_PEERS)}")
     options.variants = variants = list(dict.fromkeys(options.variants))
     if "zyxc:warm" in variants and "zyxc:default" not in variants[: variants.index("zyxc:warm")]:
         parser.error("zyxc:warm starts from the cache of zyxc:default, so name that before it")
@@ -94,10 +109,11 @@ def _race_all(entries, options):
         cpu, peak = machine.describe(), machine.peak_flops(first.threads)
     else:
         backend = backend_for(first.device, settings.current())
-        cpu, peak = backend.description, meter_for(backend).flop_rate()
+        cpu, peak = backend.description, microbenchmark_for(backend).flop_rate()
         cpu += " (emulated on the CPU, where PyTorch runs too)" * first.is_emulated
     peers = usual if options.peers is None else list(dict.fromkeys(options.peers))
     facts = {"command": sys.argv[1:], "cpu": cpu, "threads": first.threads, "peak_flops": peak}
+    facts |= {"tune": first.tune, "math": options.math}
     outcomes = []
     for entry in entries:
         outcomes.append(race(entry, [*peers, *options.variants], options.rounds, options.turn))
@@ -105,12 +121,12 @@ def _race_all(entries, options):
         if len(entries) > 1:
             print(report.table(outcomes[-1:], peak), file=sys.stderr)
         if options.json:
-            figures = facts | {"tune": first.tune, "outcomes": list(map(asdict, outcomes))}
+            figures = facts | {"outcomes": list(map(asdict, outcomes))}
             options.json.write_text(json.dumps(figures, indent=1))
     budget = "its default search" if first.tune is None else f"{first.tune:g} s of tuning"
     without = f", without {', '.join(first.disable)}" if first.disable else ""
     print(f"{cpu}, {first.threads} threads, peak {peak / 1e9:.0f} GFLOP/s; {first.scale} sizes")
-    print(f"zyxc starts from an empty cache with {budget}{without}")
+    print(f"zyxc starts from an empty cache with {options.math} math and {budget}{without}")
     print("", report.table(outcomes, peak), "", report.LEGEND, report.summary(outcomes), sep="\n")
     for line in report.low_precision(outcomes):
         print(line)
@@ -128,11 +144,13 @@ def main():
         return
     options = _parse()
     threads = settings.current().threads
-    names = options.workloads or [name for name in WORKLOADS if name != "dispatch"]
+    usual = GPU_SIZES if options.scale == "gpu" else WORKLOADS
+    names = options.workloads or [name for name in usual if name != "dispatch"]
     settled = options.scale, threads, options.tune, tuple(options.disable)
     place = {"device": options.device, "is_emulated": _is_emulated(options.device)}
-    entries = [Entry("zyxc", name, *settled, **place) for name in names]
-    os.environ["ZYXC_BACKEND"] = options.device
+    place["precision"] = options.precision
+    entries = [Entry("zyxc", name, *settled, **place, release=options.release) for name in names]
+    os.environ.update(ZYXC_BACKEND=options.device, ZYXC_MATH=options.math)
     if options.profile:
         for entry in entries:
             _profile(entry, options.rounds * options.turn)

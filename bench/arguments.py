@@ -1,6 +1,7 @@
 """What the benchmarks' command lines share."""
 
 import argparse
+from pathlib import Path
 
 from zyxc import settings
 
@@ -17,6 +18,17 @@ def count(text):
     if int(text) < 1:
         raise argparse.ArgumentTypeError("it must be at least 1")
     return int(text)
+
+
+def _checkout(text):
+    if not Path(text, "zyxc", "__init__.py").is_file():
+        raise argparse.ArgumentTypeError(f"there is no zyxc package in {text}")
+    return str(Path(text).resolve())
+
+
+def add_release(parser):
+    also = "also race the checkout of zyxc in this folder"
+    parser.add_argument("--release", type=_checkout, metavar="PATH", help=also)
 
 
 def add_turns(parser, seconds):

@@ -15,6 +15,7 @@ _COLOURS = {
     "torch.nn.LSTM": "#8c3d1a",
     "jax": "#8d6bb8",
     "onnxruntime": "#5b9a6b",
+    "openvino": "#4aa3a8",
     "tinygrad": "#9a9a9a",
 }
 _BAR = 0.14
@@ -36,6 +37,7 @@ def draw(axes, race):
     names = [outcome["workload"] for outcome in race["outcomes"]]
     axes.set_xticks(range(len(names)), names)
     axes.set_title(f"{race['outcomes'][0]['scale']} sizes")
+    axes.legend(frameon=False, ncols=2, fontsize=9)
     axes.spines[["top", "right"]].set_visible(False)
 
 
@@ -47,7 +49,6 @@ def main(chart, *files):
     for axes, race in zip(row, races, strict=True):
         draw(axes, race)
     row[0].set_ylabel("speed, with the fastest peer as 1")
-    row[0].legend(frameon=False, ncols=2, fontsize=9)
     figure.savefig(chart)
 
 

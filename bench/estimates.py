@@ -38,7 +38,7 @@ class Step(NamedTuple):
     @classmethod
     def of(cls, plan, seconds):
         places, steps = plan.executable.places, plan.executable.steps
-        nbytes = [places[s.buffers[-1]].form.nbytes for s in steps if is_collective(s.action)]
+        nbytes = [places[s.buffers[-1]].type.nbytes for s in steps if is_collective(s.action)]
         ends = list(itertools.accumulate(kernel.seconds for kernel in plan.kernels))
         pairs = zip(plan.kernels, ends, strict=True)
         return cls(seconds, nbytes, [end / ends[-1] for k, end in pairs if k.ops == (ALL_REDUCE,)])

@@ -35,8 +35,9 @@ class OnnxLayers(Layers):
         weight, bias = self.pair(name)
         return self.matmul(x, weight) + bias
 
-    def convolution(self, name, x, channels, kernel, stride=1):
-        return self.emit("Conv", x, *self.pair(name), **_window(kernel, stride, kernel // 2))
+    def convolution(self, name, x, channels, kernel, stride=1, groups=1, bias=True):
+        window = _window(kernel, stride, kernel // 2)
+        return self.emit("Conv", x, *self.pair(name), group=groups, **window)
 
     def norm(self, name, x):
         return self.emit("LayerNormalization", x, *self.pair(name))
@@ -59,6 +60,9 @@ class OnnxLayers(Layers):
 
     def relu(self, x):
         return self.emit("Relu", x)
+
+    def relu6(self, x):
+        return self.emit("Clip", x, *(self.emit("Constant", value_float=at) for at in (0.0, 6.0)))
 
     def gelu(self, x):
         return self.emit("Gelu", x)

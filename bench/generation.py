@@ -14,6 +14,7 @@ import transformers
 from bench import machine
 from bench.arguments import count, parser_for
 from examples import distilgpt2
+from examples.writer import Writer
 from zyxc import settings
 
 _SENTENCE = "The best thing about a compiler is that it reads every line, and forgets nothing. "
@@ -47,7 +48,7 @@ def greedy_tokens(reference, prompt, length):
 def _race(network, reference, prompt, options):
     """Whether the tokens are equal. A contender's time includes reading the prompt."""
     began = time.perf_counter()
-    writer = distilgpt2.Writer(network, len(prompt) + options.tokens)
+    writer = Writer(network, len(prompt) + options.tokens)
     planning = time.perf_counter() - began
     contenders = {
         "zyxc": lambda: list(writer.continuation(prompt)),

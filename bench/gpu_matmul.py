@@ -17,13 +17,13 @@ from zyxc.backends.devices import ON_HOST, backend_for, canonical_device
 from zyxc.backends.executable import Executable
 from zyxc.graph import build
 from zyxc.graph.program import Program
-from zyxc.kernel.gpu.rows import GpuRows
-from zyxc.kernel.loops import LoopKernel
-from zyxc.kernel.lowering import Piece, lower
-from zyxc.kernel.template import Built
-from zyxc.tune.bench import forms_of
+from zyxc.kernel.gpu.map_reduce import GpuMapReduce
+from zyxc.kernel.ir.loops import LoopKernel
+from zyxc.kernel.lower.fused_op import FusedOp, lower
+from zyxc.kernel.template import LoopModule
 from zyxc.tune.tunable import Generated
 from zyxc.tune.tuner import Tuner
+from zyxc.tune.verify.checker import argument_types
 
 ROUNDS = 5
 
@@ -31,15 +31,15 @@ ROUNDS = 5
 def matmul(size):
     left, right = (build.placeholder(slot, (size, size), DType.F32) for slot in range(2))
     program = Program.capture([left, right], [build.contract(left, "mk", right, "kn", "mn")])
-    return Piece(program, ((0, 1),) * 3)
+    return FusedOp(program, ((0, 1),) * 3)
 
 
-def one_thread_each(piece, backend):
+def one_thread_each(fused_op, backend):
     """Neighbouring threads take neighbouring columns, so its loads coalesce."""
-    lowered, built = lower(piece), Built()
-    template = GpuRows(*lowered.computations, backend.target)
-    template.build(template.default | {"team": 1, "split": 1, "across": 1, "vector": 1}, built)
-    return backend.render(LoopKernel(lowered.arguments, tuple(built.functions)))
+    lowered, module = lower(fused_op), LoopModule()
+    template = GpuMapReduce(*lowered.computations, backend.target)
+    template.build(template.default | {"team": 1, "split": 1, "across": 1, "vector": 1}, module)
+    return backend.render(LoopKernel(lowered.arguments, tuple(module.functions)))
 
 
 def tuned_schedule(kernel, backend, given, seconds):
@@ -50,9 +50,9 @@ def tuned_schedule(kernel, backend, given, seconds):
         return tuner.best(kernel).schedule, tuner.trials
 
 
-def raced(routines, piece, backend):
+def raced(routines, fused_op, backend):
     """Median seconds by name, once each has given NumPy's values."""
-    inputs, outputs = forms_of(piece)
+    inputs, outputs = argument_types(fused_op)
     operands = np.random.default_rng(0).standard_normal((2, *inputs[0].shape), np.float32)
     expected, runners = operands[0] @ operands[1], {}
     for name, routine in routines.items():
@@ -74,15 +74,15 @@ def main():
         parser.error("there is no real GPU here; name an emulated one, as in --device opencl")
     with tempfile.TemporaryDirectory() as empty:
         given = dataclasses.replace(settings.current(), cache=Path(empty))
-        backend, piece = backend_for(device, given), matmul(options.size)
-        kernel = Generated(piece, backend)
+        backend, fused_op = backend_for(device, given), matmul(options.size)
+        kernel = Generated.of(fused_op, backend)
         schedule, trials = tuned_schedule(kernel, backend, given, options.tune)
         routines = {
-            "one thread each": one_thread_each(piece, backend),
-            "default": kernel.routine(kernel.guesses[0]),
+            "one thread each": one_thread_each(fused_op, backend),
+            "default": kernel.routine(kernel.default_schedules[0]),
             "tuned": kernel.routine(schedule),
         }
-        times = raced(routines, piece, backend)
+        times = raced(routines, fused_op, backend)
     print(f"{backend.description}\n{options.size}³, {trials} trials: {schedule}")
     for name, seconds in times.items():
         rate, gain = 2e-9 * options.size**3 / seconds, times["one thread each"] / seconds

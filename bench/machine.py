@@ -1,6 +1,7 @@
 """What the CPU is, and the most that it can do."""
 
 import ctypes
+import functools
 import platform
 import re
 import shlex
@@ -23,8 +24,8 @@ def describe():
     return (model[1] if model else platform.machine()) + (f" ({vectors})" if vectors else "")
 
 
-def peak_flops(threads):
-    """The best F32 rate that `threads` threads reach on multiply-adds alone, in FLOP a second."""
+@functools.cache
+def _library():
     compiler = shlex.split(settings.current().cc or "cc")
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     flags = ["-O2", native, "-ffp-contract=fast", "-shared", "-fPIC"]
@@ -32,7 +33,24 @@ def peak_flops(threads):
         library = f"{folder}/peak.so"
         source = Path(__file__).with_name("peak.c")
         subprocess.run([*compiler, *flags, source, "-o", library], check=True)
-        multiply_add = ctypes.CDLL(library).multiply_add
+        return ctypes.CDLL(library)
+
+
+def bandwidth(threads, floats):
+    """The bytes a second at which `threads` threads read the F32 array `floats` once."""
+    read_all = _library().read_all
+    read_all.argtypes = [ctypes.c_void_p, ctypes.c_long]
+    share = floats.size // threads // 1024 * 1024
+    starts = [floats[at * share :].ctypes.data for at in range(threads)]
+    with ThreadPoolExecutor(threads) as pool:
+        started = time.perf_counter()
+        list(pool.map(read_all, starts, [share] * threads))
+        return 4 * share * threads / (time.perf_counter() - started)
+
+
+def peak_flops(threads):
+    """The best F32 rate that `threads` threads reach on multiply-adds alone, in FLOP a second."""
+    multiply_add = _library().multiply_add
     multiply_add.argtypes, multiply_add.restype = [ctypes.c_long], ctypes.c_double
     rates = []
     with ThreadPoolExecutor(threads) as pool:

@@ -4,6 +4,7 @@ python -m bench.minilm                  check at several lengths, then race at 1
 python -m bench.minilm --tokens 32      race at another length
 """
 
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -30,6 +31,7 @@ def _parse():
     add("--check", type=count, nargs="*", default=[1, 7, 64, 128, 300], metavar="LENGTH")
     add("--tokens", type=count, default=128, help="the length to race at (default: 128)")
     add("--tune", type=settings.seconds, metavar="SECONDS", help="zyxc's budget for the race")
+    add("--math", choices=settings.MATH_MODES, default="strict", help="(default: strict)")
     add_turns(parser, seconds=0.5)
     return parser.parse_args()
 
@@ -45,6 +47,7 @@ def largest_differences(path, lengths):
 
 def main():
     options, threads = _parse(), settings.current().threads
+    os.environ["ZYXC_MATH"] = options.math
     path = file_of(options.model, "onnx/model.onnx").absolute()
     for length, difference in largest_differences(path, options.check):
         print(f"{length} tokens: within {difference:.1e} of ONNX Runtime", flush=True)

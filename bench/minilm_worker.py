@@ -21,7 +21,7 @@ def sentences(count, length, seed):
     }
 
 
-def _step_of(entry):
+def step_of(entry):
     """From arrays to an array. Only this contender's library is imported."""
     path = Path(entry.folder, "model.onnx")
     if entry.contender == "zyxc":
@@ -35,7 +35,7 @@ def _step_of(entry):
 def _serve(entry, replies):
     batches = [sentences(1, int(entry.scale), seed) for seed in range(2)]
     started = time.perf_counter()
-    worker.answer(entry, replies, _step_of(entry), batches, itertools.cycle(batches), started)
+    worker.answer(entry, replies, step_of(entry), batches, itertools.cycle(batches), started)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Each model, written once for every framework. `layers` is a `bench.layers.Layers`."""
 
+import functools
+
 
 def mlp(layers, size, x):
     x = layers.relu(layers.linear("hidden", x, size.hidden))
@@ -25,6 +27,45 @@ def gpt(layers, size, tokens):
     return layers.linear("head", layers.norm("norm", x), size.classes)
 
 
+def lm(layers, size, tokens, cos, sin):
+    """As Llama is: RMSNorm, rotary positions, SwiGLU and no biases."""
+    width = 2 * size.pairs * size.heads
+    linear = functools.partial(layers.linear, bias=False)
+
+    def rotated(x):
+        a, b = layers.split(x.reshape(*x.shape[:2], size.heads, -1), 2)
+        return layers.concatenate(a * cos - b * sin, b * cos + a * sin).reshape(x.shape)
+
+    x = layers.embedding("words", tokens, size.classes, width)
+    for name in (f"layer{index}" for index in range(size.depth)):
+        y = layers.rms_norm(f"{name}_norm1", x)
+        query, key, value = (linear(f"{name}_{part}", y, width) for part in "qkv")
+        y = layers.attention(rotated(query), rotated(key), value, size.heads, causal=True)
+        x = x + linear(f"{name}_mix", y, width)
+        y = layers.rms_norm(f"{name}_norm2", x)
+        gate, up = (linear(f"{name}_{part}", y, size.hidden) for part in ("gate", "up"))
+        x = x + linear(f"{name}_down", layers.silu(gate) * up, width)
+    return linear("head", layers.rms_norm("norm", x), size.classes)
+
+
+def ode(layers, size, x):
+    """RK4 over one unit of time. The last state serves as the logits."""
+    dt = 1 / size.steps
+
+    def slope(y):
+        hidden = layers.tanh(layers.linear("hidden", y, size.hidden))
+        return layers.linear("slope", hidden, size.classes)
+
+    def step(y):
+        k1 = slope(y)
+        k2 = slope(y + dt / 2 * k1)
+        k3 = slope(y + dt / 2 * k2)
+        k4 = slope(y + dt * k3)
+        return y + dt / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
+
+    return layers.repeat(step, x, size.steps)
+
+
 def bert(layers, size, tokens):
     x = layers.norm("norm", _embed(layers, size, tokens) + layers.table("segment", 1, size.width))
     for name in (f"layer{index}" for index in range(size.depth)):
@@ -48,6 +89,27 @@ def resnet(layers, size, x):
             if block == 0:
                 x = layers.convolution(f"{name}_shortcut", x, wide, 1, stride)
             x = layers.relu(y + x)
+    return layers.linear("head", layers.mean_pool(x), size.classes)
+
+
+def mobilenet(layers, size, x, batch_norm=False):
+    """MobileNetV2. Without `batch_norm`, the norms are folded into the convolutions."""
+
+    def convolve(name, x, *shape):
+        x = layers.convolution(name, x, *shape, bias=not batch_norm)
+        return layers.batch_norm(f"{name}_norm", x) if batch_norm else x
+
+    x, before = layers.relu6(convolve("stem", x, size.stem, 3, 2)), size.stem
+    for stage, (depth, channels) in enumerate(zip(size.depths, size.channels, strict=True)):
+        for block in range(depth):
+            name = f"stage{stage}_block{block}"
+            stride = 2 if stage in (1, 2, 3, 5) and not block else 1
+            wide = before * size.expansion if stage else before
+            y = layers.relu6(convolve(f"{name}_expand", x, wide, 1)) if stage else x
+            y = layers.relu6(convolve(f"{name}_depthwise", y, wide, 3, stride, wide))
+            y = convolve(f"{name}_project", y, channels, 1)
+            x, before = x + y if block else y, channels
+    x = layers.relu6(convolve("top", x, size.top, 1))
     return layers.linear("head", layers.mean_pool(x), size.classes)
 
 

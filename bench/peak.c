@@ -1,4 +1,4 @@
-/* Nothing but multiply-adds, in enough independent chains to fill every pipeline. */
+/* The most that a core can compute, and the most that it can read. */
 
 #if defined(__AVX512F__)
 enum { LANES = 16, CHAINS = 24 };
@@ -12,7 +12,7 @@ enum { LANES = 4, CHAINS = 12 };
 
 typedef float vector __attribute__((vector_size(LANES * 4), aligned(4)));
 
-/* Returns the count of floating-point operations done. */
+/* In enough independent chains to fill every pipeline. Returns the count of operations done. */
 double multiply_add(long repeats) {
   static volatile vector opaque;
   vector factor = opaque + 0.5f, sums[CHAINS];
@@ -25,4 +25,19 @@ double multiply_add(long repeats) {
 #pragma GCC unroll 24
   for (int chain = 0; chain < CHAINS; chain++) opaque = sums[chain];
   return 2.0 * LANES * CHAINS * repeats;
+}
+
+/* Reads `count` floats once, in several streams, which is how one core gets the most from memory. */
+float read_all(const float *data, long count) {
+  enum { STREAMS = 4 };
+  const long length = count / STREAMS;
+  vector sums[STREAMS] = {0};
+  for (long at = 0; at + LANES <= length; at += LANES) {
+#pragma GCC unroll 4
+    for (int stream = 0; stream < STREAMS; stream++) {
+      __builtin_prefetch(data + stream * length + at + 256, 0, 2);
+      sums[stream] += *(const vector *)(data + stream * length + at);
+    }
+  }
+  return (sums[0] + sums[1] + sums[2] + sums[3])[0];
 }

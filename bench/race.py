@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import select
 import signal
 import statistics
 import subprocess
@@ -12,11 +13,13 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+import psutil
 
-from bench.contenders import LOW_PRECISION, takes_part
-from bench.workloads import Problem
+from bench.contenders import FROM_ONNX, LOW_PRECISION, skip_reason, takes_part
+from bench.workloads import TOLERANCE, Problem
 
-TOLERANCE = 2e-4  # of the largest magnitude in a result
+_SAMPLE_SECONDS = 0.05
+_LOW_PRECISION_TOLERANCE = 0.05  # Autocast also rounds what zyxc keeps in F32.
 
 
 class WorkerError(Exception):
@@ -29,6 +32,7 @@ class Timing:
     seconds: float = 0  # a step: the median of the rounds' medians
     peak_bytes: int = 0
     rounds: list[float] = field(default_factory=list)
+    plan_bytes: int = 0  # zyxc's `plan.peak_bytes`, if the worker reports it
 
 
 @dataclass
@@ -38,6 +42,8 @@ class Outcome:
     flops: int
     timings: dict[str, Timing] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    tolerance: float = TOLERANCE
 
 
 class Worker:
@@ -56,6 +62,13 @@ class Worker:
                 text=True,
                 process_group=0,
             )
+
+    def first_reply(self):
+        """With the most memory that it took to get there, its tuning worker counted."""
+        peak, process = 0, psutil.Process(self._process.pid)
+        while not select.select([self._process.stdout], [], [], _SAMPLE_SECONDS)[0]:
+            peak = max(peak, _resident_bytes(process))
+        return self.reply() | {"peak_bytes": peak}
 
     def reply(self):
         line = self._process.stdout.readline()
@@ -90,9 +103,12 @@ def race(entry, peers, rounds, round_seconds):
     """Race `entry`, which is zyxc's, against those of `peers` that can run its workload."""
     problem = Problem(entry.workload, entry.scale)
     contenders = [name for name in (entry.contender, *peers) if takes_part(name, problem)]
+    skipped = {name: why for name in contenders if (why := skip_reason(name, problem))}
+    contenders = [name for name in contenders if name not in skipped]
     with tempfile.TemporaryDirectory(prefix="zyxc-bench-") as folder:
         flops = _write_model(problem, contenders, Path(folder))
-        outcome = Outcome(problem.name, problem.scale, flops)
+        tolerance = max(problem.tolerance, _LOW_PRECISION_TOLERANCE if entry.precision else 0)
+        outcome = Outcome(problem.name, problem.scale, flops, skipped=skipped, tolerance=tolerance)
         compete(outcome, replace(entry, folder=folder), contenders, rounds, round_seconds)
     return outcome
 
@@ -106,11 +122,11 @@ def compete(outcome, entry, contenders, rounds, round_seconds, module="bench.wor
             workers[name] = Worker(replace(entry, contender=name), module)
             stack.callback(workers[name].close)
             try:
-                timings[name] = Timing(**workers[name].reply())
+                timings[name] = Timing(**workers[name].first_reply())
             except WorkerError as error:
                 outcome.failures[name] = str(error)
         results = {name: np.load(Path(entry.folder, f"{name}.npy")) for name in timings}
-        if wrong := disagreements(results):
+        if wrong := disagreements(results, outcome.tolerance):
             outcome.failures |= wrong
             return
         for _ in range(rounds):
@@ -125,7 +141,7 @@ def compete(outcome, entry, contenders, rounds, round_seconds, module="bench.wor
         outcome.timings = timings
 
 
-def disagreements(results):
+def disagreements(results, tolerance=TOLERANCE):
     """Who differs, and how, from the first peer, or failing that from zyxc in full precision."""
     exact = [name for name in results if name not in LOW_PRECISION]
     if not exact:
@@ -141,20 +157,33 @@ def disagreements(results):
             print(f"{name} is within {error:.2%} of {judge}", file=sys.stderr)
         else:
             error = np.abs(got - expected).max() / np.abs(expected).max()
-        if not error <= LOW_PRECISION.get(name, TOLERANCE):
+        if not error <= max(tolerance, LOW_PRECISION.get(name, 0)):
             wrong[name] = f"its first three results differ from {judge}'s by {error:.1e}"
     return wrong
 
 
 def _record(timing, seconds, peak_bytes):
     timing.rounds.append(seconds)
-    timing.seconds, timing.peak_bytes = statistics.median(timing.rounds), peak_bytes
+    timing.seconds = statistics.median(timing.rounds)
+    timing.peak_bytes = max(timing.peak_bytes, peak_bytes)
+
+
+def _resident_bytes(process):
+    """Of a process and its Python workers. A child that has yet to `exec` has none of its own."""
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        for each in (process, *process.children()):
+            if each is process or (
+                each.exe() == process.exe() and each.cmdline() != process.cmdline()
+            ):
+                total += each.memory_info().rss
+    return total
 
 
 def _write_model(problem, contenders, folder):
     weights, flops = problem.sketch()
     np.savez(folder / "weights.npz", **weights)
-    if "onnxruntime" in contenders:
+    if any(name in FROM_ONNX for name in contenders):
         from bench.export import write_onnx
 
         write_onnx(problem, weights, folder / "model.onnx")

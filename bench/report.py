@@ -24,11 +24,14 @@ def markdown(rows, names):
 
 def table(outcomes, peak_flops):
     rows = [_HEADINGS, *(row for outcome in outcomes for row in _rows(outcome, peak_flops))]
+    plans = [timing.plan_bytes for outcome in outcomes for timing in outcome.timings.values()]
+    if any(plans):
+        cells = ["plan MiB", *(f"{size / 2**20:.1f}" if size else "" for size in plans)]
+        rows = [[*row, cell] for row, cell in zip(rows, cells, strict=True)]
     lines = [markdown(rows, names=2)]
     for outcome in outcomes:
-        lines += (
-            f"FAILED {outcome.workload}, {name}: {why}" for name, why in outcome.failures.items()
-        )
+        for word, reasons in (("skipped", outcome.skipped), ("FAILED", outcome.failures)):
+            lines += (f"{word} {outcome.workload}, {name}: {why}" for name, why in reasons.items())
     return "\n".join(lines)
 
 

@@ -12,6 +12,8 @@ import statistics
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from bench import arguments, machine
 from zyxc import DType, settings
 from zyxc.backends.devices import backend_for
@@ -19,15 +21,17 @@ from zyxc.backends.executable import Executable
 from zyxc.graph import build
 from zyxc.graph.ops import Op
 from zyxc.graph.program import Program
-from zyxc.kernel.lowering import Piece
-from zyxc.tune.bench import forms_of
-from zyxc.tune.ledger import Ledger, point
-from zyxc.tune.study import Proposal, Study
-from zyxc.tune.trials import Trials
+from zyxc.kernel.lower.fused_op import FusedOp
+from zyxc.tune.measure.timing import Duration
+from zyxc.tune.measure.trials import TrialRunner
+from zyxc.tune.records.history import DeviceRecords, point
+from zyxc.tune.search.study import Proposal, Study
 from zyxc.tune.tunable import Generated
+from zyxc.tune.verify.checker import argument_types
 
 GOAL = 0.95
 _DRAWS = 20_000
+_RACE = Duration(0.3, 1.0)
 _RACES = 3
 
 
@@ -64,20 +68,20 @@ KINDS = {
 def _kernel(graph, size, backend, repeat):
     inputs, output = graph(size)
     layouts = tuple(tuple(range(len(node.shape))) for node in [*inputs, output])
-    kernel = Generated(Piece(Program.capture(inputs, [output]), layouts), backend)
+    kernel = Generated.of(FusedOp(Program.capture(inputs, [output]), layouts), backend)
     kernel.key += f" {repeat}"  # Every search draws its random numbers from the key.
     return kernel
 
 
-def _studied(kernel, ledger):
-    return iter(Study(kernel, ledger.history(kernel), ledger.seeds(kernel)).propose, None)
+def _studied(kernel, records):
+    return iter(Study(kernel, records.history(kernel), records.seeds(kernel)).propose, None)
 
 
-def _drawn(kernel, ledger):
+def _drawn(kernel, records):
     """Legal schedules at random, with no repeats."""
-    chance, seen = random.Random(kernel.key), set(ledger.history(kernel).seconds)
+    chance, seen = random.Random(kernel.key), set(records.history(kernel).seconds)
     for _ in range(_DRAWS):
-        schedule = kernel.settled({name: chance.choice(v) for name, v in kernel.space.items()})
+        schedule = kernel.canonicalize({name: chance.choice(v) for name, v in kernel.space.items()})
         if schedule is not None and point(schedule) not in seen:
             seen.add(point(schedule))
             yield Proposal(kernel, schedule, "random")
@@ -93,21 +97,21 @@ class Laboratory:
     @contextlib.contextmanager
     def _trials(self, name):
         own = dataclasses.replace(self.settings, cache=self.settings.cache / name)
-        with contextlib.closing(Ledger(self.backend, own)) as ledger:
-            yield Trials(self.backend, self.settings, ledger), ledger
+        with contextlib.closing(DeviceRecords(self.backend, own)) as records:
+            yield TrialRunner(self.backend, self.settings, records), records
 
     def search(self, name, kernel, source, count):
         """The best schedule after each trial. Like the tuner, it starts from the default."""
         leaders = []
-        with self._trials(name) as (trials, ledger):
-            batch, proposals = [Proposal(kernel, kernel.guesses[0], "guess")], None
+        with self._trials(name) as (trials, records):
+            batch, proposals = [Proposal(kernel, kernel.default_schedules[0], "guess")], None
             while batch:
                 built = [(each, code) for each in batch if (code := trials.build(each))]
                 self.backend.compile(code for _, each in built for code in each.codes)
                 for member in built:
                     trials.run([member])
-                    leaders.append(ledger.history(kernel).best.schedule)
-                proposals = proposals or source(kernel, ledger)
+                    leaders.append(records.history(kernel).best.schedule)
+                proposals = proposals or source(kernel, records)
                 size = min(self.settings.threads, count - len(leaders))
                 batch = list(itertools.islice(proposals, size))
         return leaders
@@ -115,11 +119,11 @@ class Laboratory:
     def speeds(self, kernel, schedules):
         """Timed again in one race, so that no search is judged by its own luck. The best has 1."""
         distinct = {point(schedule): schedule for schedule in schedules}
-        forms = forms_of(kernel.piece)
-        runners = [Executable.of_routine(kernel.routine(s), *forms) for s in distinct.values()]
+        types = argument_types(kernel.fused_op)
+        runners = [Executable.of_routine(kernel.routine(s), *types) for s in distinct.values()]
         with self._trials("race") as (trials, _):
-            races = [trials.race(runners) for _ in range(_RACES)]
-        shares = [sum(times) for times in zip(*races, strict=True)]
+            races = [trials.race(runners, _RACE) for _ in range(_RACES)]
+        shares = [sum(map(np.median, samples)) for samples in zip(*races, strict=True)]
         return {at: min(shares) / own for at, own in zip(distinct, shares, strict=True)}
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.contenders import Entry, framework_of
+from bench.contenders import RELEASE, Entry, framework_of
 from bench.workloads import Problem
 
 
@@ -37,7 +37,7 @@ def endless(problem, batches):
     return itertools.cycle(batches) if problem.trains else itertools.repeat(batches[0])
 
 
-def _peak_bytes():
+def peak_bytes():
     # On Linux getrusage also counts what the parent held when it started this process.
     if sys.platform == "linux":
         return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
@@ -54,23 +54,33 @@ def _serve(entry, replies):
     answer(entry, replies, step, batches, endless(problem, batches), started)
 
 
-def answer(entry, replies, step, batches, stream, started):
+def _copied(result):
+    """One array, from a step's result or its list of results."""
+    return np.concatenate(result, axis=None) if isinstance(result, list) else np.array(result)
+
+
+def answer(entry, replies, step, batches, stream, started, **facts):
     """Save the first results and report the cold time, then time `stream` on each request."""
-    results = [np.array(step(batches[0]))]
+    results = [_copied(step(batches[0]))]
     cold_seconds = time.perf_counter() - started
     # The same batch again shows the update; another one shows that inputs are not baked in.
-    results += [np.array(step(batch)) for batch in batches[:2]]
+    # A tape that is traced at every step runs on NumPy at first, and is compiled by the third.
+    results += [_copied(step(batch)) for batch in batches[:2]]
     np.save(Path(entry.folder, f"{entry.contender}.npy"), results)
-    print(json.dumps({"cold_seconds": cold_seconds}), file=replies, flush=True)
+    print(json.dumps({"cold_seconds": cold_seconds, **facts}), file=replies, flush=True)
     for line in sys.stdin:
-        reply = {"seconds": median_step(step, stream, float(line)), "peak_bytes": _peak_bytes()}
+        reply = {"seconds": median_step(step, stream, float(line)), "peak_bytes": peak_bytes()}
         print(json.dumps(reply), file=replies, flush=True)
 
 
 def main(serve):
+    entry = Entry(**json.loads(sys.argv[1]))
+    if entry.contender == RELEASE:
+        assert "zyxc" not in sys.modules, "this checkout's zyxc is already imported"
+        sys.path.insert(0, entry.release)
     with os.fdopen(os.dup(1), "w") as replies:
         os.dup2(2, 1)  # whatever a framework prints must not be taken for a reply
-        serve(Entry(**json.loads(sys.argv[1])), replies)
+        serve(entry, replies)
 
 
 if __name__ == "__main__":

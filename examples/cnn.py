@@ -69,13 +69,13 @@ def main(
         optimizer.update(model, tape.gradient(loss, model))
         step = tape.freeze([loss], inputs=[x, y], precision=precision)
 
-    # The step was recorded in training mode, and keeps it.
-    model.eval()
     predict = zyxc.jit(lambda model, x: model(x).argmax(1))
 
     def accuracy_of(model: nn.Module) -> float:
         parts = np.split(test_images, range(batch, len(test_images), batch))
+        model.eval()
         guesses = np.concatenate([predict(model, x).numpy() for x in parts])
+        model.train()
         return float(np.mean(guesses == test_labels))
 
     for epoch in range(1, epochs + 1):

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -31,5 +32,14 @@ def file_of(model: str, name: str) -> Path:
         ) from None
 
 
-def config_of(model: str) -> dict[str, Any]:
-    return json.loads(file_of(model, "config.json").read_bytes())
+def config_of(model: str, assumed: Mapping[str, object] = {}) -> dict[str, Any]:
+    """`assumed` has the settings that would change the network, as the example is written for."""
+    config: dict[str, Any] = json.loads(file_of(model, "config.json").read_bytes())
+    for name, value in assumed.items():
+        if (found := config.get(name, value)) != value:
+            raise SystemExit(f"{model} has {name} = {found!r}; this example needs {value!r}")
+    return config
+
+
+def tokenizer_of(model: str) -> Any:
+    return library("tokenizers").Tokenizer.from_file(str(file_of(model, "tokenizer.json")))

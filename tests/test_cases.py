@@ -7,8 +7,9 @@ import shutil
 import numpy as np
 import pytest
 
-from tests import processes
+from tests import devices, processes
 from zyxc import Tape, Tensor, optim
+from zyxc.plan.tiering import Tiers
 from zyxc.tensor import eager
 
 NAN, INF = math.nan, math.inf
@@ -37,10 +38,27 @@ class Mode:
         return outputs[0] if len(outputs) == 1 else outputs
 
 
+_SIMULATED = (devices.ONEAPI, "emulated-hip", "tenstorrent")
+
+
+@pytest.fixture(
+    params=[
+        *("reference", "c", *devices.GPUS),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in _SIMULATED),
+    ]
+)
+def backend(request, monkeypatch):
+    if request.param == "emulated-hip":
+        request.getfixturevalue("emulated_hip")
+        return "hip"
+    return devices.use(request.param, monkeypatch)
+
+
 @pytest.fixture(params=["eager", "compiled eager", "frozen"])
 def mode(request, backend, monkeypatch):
     if request.param == "compiled eager":  # Small graphs otherwise run on NumPy.
-        monkeypatch.setattr(eager, "_WORTH_COMPILING", 0)
+        monkeypatch.setattr(eager, "_MIN_OPS_TO_COMPILE", 0)
+        monkeypatch.setattr(Tiers, "should_compile", lambda *_: True)
     return Mode(request.param == "frozen")
 
 
@@ -259,6 +277,7 @@ _PRODUCT = """
 """
 
 
+@pytest.mark.slow
 def test_torn_cache(empty_cache):
     script = _PRODUCT + "\n    print(json.dumps(product()))"
     started = [processes.start(script, ZYXC_TUNE="0.05" if n < 2 else "0") for n in range(8)]

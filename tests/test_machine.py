@@ -4,6 +4,8 @@ import pytest
 
 from zyxc import machine, settings
 
+SWAP = {"facts": "SwapTotal:     2 kB"}
+
 
 def confine(membership, files, tmp_path, monkeypatch):
     for name, text in {"membership": membership, **files}.items():
@@ -36,7 +38,11 @@ def test_threads_default_to_the_usable_cores(membership, files, threads, tmp_pat
     [
         ("0::/a/b", {"a/memory.max": "4096", "a/b/memory.max": "max"}, 4096),
         ("5:memory:/a", {"memory/a/memory.limit_in_bytes": "8192"}, 8192),
-        ("0::/", {"memory.max": "4096", "facts": "SwapTotal:     2 kB"}, 6144),
+        ("0::/", {"memory.max": "4096", **SWAP}, 6144),
+        ("0::/", {"memory.max": "4096", "memory.swap.max": "0", **SWAP}, 4096),
+        ("0::/a/b", {"a/b/memory.max": "4096", "a/memory.swap.max": "512", **SWAP}, 4608),
+        ("0::/", {"memory.max": "4096", "memory.swap.max": "max", **SWAP}, 6144),
+        ("5:memory:/", {"memory/memory.memsw.limit_in_bytes": "5000", **SWAP}, 5000),
     ],
 )
 def test_a_container_has_less_memory(membership, files, nbytes, tmp_path, monkeypatch):

@@ -26,6 +26,12 @@ def test_the_file_reads_the_same_however_it_was_saved(config, encoding, newline)
     assert (found.threads, found.tune, found.debug, found.backend) == (3, 1.5, 6, "reference")
 
 
+def test_a_file_that_is_not_text_is_named_with_its_line(config):
+    config.write_text("threads = 3\n# café", encoding="latin-1")
+    with pytest.raises(SettingError, match=r"config\.toml, line 2: this is not UTF-8 text"):
+        settings.current()
+
+
 def test_a_variable_outranks_the_file_unless_it_is_empty(config, monkeypatch):
     config.write_text("threads = 3\ntune = 2")
     monkeypatch.setenv("ZYXC_THREADS", " 5 ")

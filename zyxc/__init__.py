@@ -21,20 +21,23 @@ from zyxc.errors import (
     ZyxcWarning,
 )
 from zyxc.graph.dtypes import DType
+from zyxc.graph.sizes.dim import Dim
 from zyxc.io import load, load_weights, save_weights
 from zyxc.quantization import quantize
-from zyxc.ranks.world import end_job_on_uncaught_errors
-from zyxc.tensor.conversion import from_dlpack
-from zyxc.tensor.frozen import FrozenTape
 from zyxc.tensor.functional.einsum import einsum
-from zyxc.tensor.jit import jit
-from zyxc.tensor.random import manual_seed
-from zyxc.tensor.tape import Tape
+from zyxc.tensor.jit.decorator import jit
+from zyxc.tensor.ops.conversion import from_dlpack
+from zyxc.tensor.ops.random import manual_seed
 from zyxc.tensor.tensor import Tensor
+from zyxc.tensor.tracing.frozen import FrozenTape
+from zyxc.tensor.tracing.tape import Tape
+from zyxc.tensor.transforms.autodiff import grad, hessian, jacobian, jvp, value_and_grad, vjp
+from zyxc.tensor.transforms.checkpoint import checkpoint
+from zyxc.tensor.transforms.control import cond, scan, while_loop
+from zyxc.tensor.transforms.custom_gradient import custom_gradient
+from zyxc.tensor.transforms.vmap import vmap
 
 GradientTape = Tape
-
-end_job_on_uncaught_errors()
 
 if typing.TYPE_CHECKING:
     from zyxc import onnx as onnx
@@ -56,6 +59,7 @@ __all__ = [
     "Binary",
     "DType",
     "DTypeError",
+    "Dim",
     "DistributedError",
     "FormatError",
     "FrozenTape",
@@ -70,10 +74,17 @@ __all__ = [
     "Tensor",
     "ZyxcError",
     "ZyxcWarning",
+    "checkpoint",
+    "cond",
+    "custom_gradient",
     "distributed",
     "einsum",
     "from_dlpack",
+    "grad",
+    "hessian",
+    "jacobian",
     "jit",
+    "jvp",
     "linalg",
     "load",
     "load_rules",
@@ -85,4 +96,9 @@ __all__ = [
     "register_pattern",
     "register_rule",
     "save_weights",
+    "scan",
+    "value_and_grad",
+    "vjp",
+    "vmap",
+    "while_loop",
 ]

@@ -15,15 +15,17 @@ from typing import Any
 from zyxc.errors import DTypeError, SettingError, TapeError
 from zyxc.graph import collectives
 from zyxc.graph.memory import allocate
-from zyxc.graph.node import form
+from zyxc.graph.node import type_text
 from zyxc.nn import Module
 from zyxc.ranks.intent import Intent
 from zyxc.ranks.world import peers
-from zyxc.tensor import buckets, eager
-from zyxc.tensor.handle import from_array, node_of, wrap
-from zyxc.tensor.recording import thread
-from zyxc.tensor.tape import tensors_in
+from zyxc.tensor import eager
+from zyxc.tensor.handle import as_subclass, from_array, node_of, wrap
 from zyxc.tensor.tensor import Tensor
+from zyxc.tensor.tracing import buckets
+from zyxc.tensor.tracing.recording import thread
+from zyxc.tensor.tracing.tape import tensors_in
+from zyxc.tensor.unused_gradient import ReducedUnusedGradient, UnusedGradient
 
 __all__ = ["all_reduce", "broadcast", "rank", "size"]
 
@@ -54,15 +56,25 @@ def all_reduce(tensors: Any, op: str = "mean") -> list[Tensor]:
         if op == "mean" and not tensor.dtype.is_float:
             raise DTypeError(
                 f"all_reduce takes the mean of floats only, but tensor {at} is "
-                f"{form(tensor.shape, tensor.dtype)}; cast it, or pass op='sum'"
+                f"{type_text(tensor.shape, tensor.dtype)}; cast it, or pass op='sum'"
             )
     if peers() is None:
-        return list(map(Tensor, given))
+        for recording in thread.open:
+            recording.assumes_one_rank = True
+        return [tensor.clone() for tensor in given]
+    unused = [isinstance(tensor, UnusedGradient) and op in ("sum", "mean") for tensor in given]
+    given = [
+        t.where(t != 0, -0.0) if is_unused else t
+        for t, is_unused in zip(given, unused, strict=True)
+    ]
     if not thread.open:
         _realize_or_tell(given)
     results = buckets.reduced(list(map(node_of, given)), op)
-    eager.exchange()
-    return list(map(wrap, results))
+    eager.flush_collectives()
+    return [
+        as_subclass(wrap(result), ReducedUnusedGradient if is_unused else Tensor)
+        for result, is_unused in zip(results, unused, strict=True)
+    ]
 
 
 def broadcast(model_or_list: Any, root: int = 0) -> list[Tensor]:
@@ -84,8 +96,8 @@ def broadcast(model_or_list: Any, root: int = 0) -> list[Tensor]:
     else:
         arrays = [allocate(tensor.shape, tensor.dtype) for tensor in tensors]
     signature = collectives.signature_of(list(map(node_of, tensors)))
-    words = f"broadcast(root={root}) of {collectives.listed(arrays, signature)}"
-    exchange = collectives.Exchange(1)
+    words = f"broadcast(root={root}) of {collectives.describe_arrays(arrays, signature)}"
+    exchange = collectives.CollectiveRun(1)
     exchange.wait(exchange.begin(job.broadcast(Intent(words, lambda: words), arrays, root)))
     if job.rank != root:
         for tensor, array in zip(tensors, arrays, strict=True):
@@ -105,5 +117,5 @@ def _state_of(things: Any) -> list[Tensor]:
 
 def _realize_or_tell(tensors: list[Tensor]) -> None:
     """A check that fails on the way to a collective fails that collective on every rank."""
-    with collectives.Exchange(1):
+    with collectives.CollectiveRun(1):
         eager.realize(tensors)

@@ -37,5 +37,19 @@ class LinAlgError(ZyxcError, ValueError):
     """A matrix lacks a property that a linear-algebra routine needs."""
 
 
+class OverBudget(ZyxcError, MemoryError):
+    """No plan was found within `memory=`. `least` has the bytes of the smallest one."""
+
+    def __init__(self, budget: int, least: int) -> None:
+        super().__init__(budget, least)
+        self.budget, self.least = budget, least
+
+    def __str__(self) -> str:
+        return (
+            f"no plan was found within memory={self.budget}. The least was {self.least} bytes "
+            f"({self.least / 2**20:,.1f} MiB); allow that much, or use a smaller batch"
+        )
+
+
 class ZyxcWarning(UserWarning):
     """zyxc carried on, but by a slower or more cautious route than was asked for."""

@@ -13,15 +13,17 @@ from zyxc.graph.checks import check
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node, Shape
 from zyxc.graph.ops import Op
+from zyxc.graph.sizes.symbols import is_zero
 from zyxc.tensor.axes import without
-from zyxc.tensor.diagonals import diagonal_of
+from zyxc.tensor.functional.common import rounded, total
 from zyxc.tensor.functional.operands import real, require_choice, require_one_dtype
-from zyxc.tensor.functional.pieces import rounded, total
 from zyxc.tensor.functional.products import multiplied
 from zyxc.tensor.handle import wrap
-from zyxc.tensor.logic import is_nan
+from zyxc.tensor.ops.diagonals import diagonal_of
+from zyxc.tensor.ops.logic import is_nan
 from zyxc.tensor.promotion import array_node, broadcast_shapes, with_rule
 from zyxc.tensor.tensor import Tensor
+from zyxc.tune.verify.error_bounds import Limits
 
 __all__ = ["cholesky", "det", "eigh", "eigvalsh", "inv", "logdet", "slogdet", "solve", "trace"]
 
@@ -46,14 +48,14 @@ def trace(A: Tensor) -> Tensor:
 
 
 def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
-    """The lower triangular `L` with `L @ L.mT == A`, or its transpose. One triangle is read."""
+    """The lower triangular `L` with `L @ L.mT == A`, or its transpose."""
 
     def rule(g: Node, lower: Node, _: Node) -> list[Node]:
         inverse = _inverse(lower)
         middle = _mirrored(_times(_transposed(lower), _lower_triangle(g))) * 0.5
         return [_times(_transposed(inverse), middle, inverse)]
 
-    x = _square("cholesky", A)
+    x = _symmetric("cholesky", A, "use (A + A.mT) / 2")
     x = _transposed(x) if upper else x
     lower = build.call("cholesky", [x], x.shape, x.dtype)
     failed, matrix, pivot = _first(is_nan(diagonal_of(lower)))
@@ -70,7 +72,9 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
     """The `X` with `A @ X == B`, or `X @ A == B`. `B` may be a vector, or one for each matrix."""
     x, given = _square("solve", A), real("solve", B)
     require_one_dtype("solve", A, B)
-    is_vector = left and (len(given.shape) == 1 or given.shape == x.shape[:-1])
+    gaps = (a - b for a, b in zip(given.shape, x.shape, strict=False))
+    rank = len(given.shape)
+    is_vector = left and (rank == 1 or (rank == len(x.shape) - 1 and all(map(is_zero, gaps))))
     right = build.reshape(given, (*given.shape, 1)) if is_vector else given
     if len(right.shape) < 2 or right.shape[-2 if left else -1] != x.shape[-1]:
         raise ShapeError(
@@ -105,20 +109,23 @@ def logdet(A: Tensor) -> Tensor:
     return rounded(build.where(sign < 0, math.nan, logarithm), A.dtype)
 
 
-def eigh(A: Tensor, UPLO: str = "L") -> Eigensystem:
-    """Ascending eigenvalues and columns of eigenvectors. The triangle `UPLO` is read."""
-    values, vectors = _eigensystem(_symmetric("eigh", A, UPLO))
+def eigh(A: Tensor, UPLO: str | None = None) -> Eigensystem:
+    """Ascending eigenvalues and columns of eigenvectors.
+
+    `A` must be symmetric, unless `UPLO` names the one triangle to read, "L" or "U".
+    """
+    values, vectors = _eigensystem(_triangle("eigh", A, UPLO))
     return Eigensystem(rounded(values, A.dtype), rounded(vectors, A.dtype))
 
 
-def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
+def eigvalsh(A: Tensor, UPLO: str | None = None) -> Tensor:
     """The eigenvalues of `eigh`, without the cost of the eigenvectors."""
 
     def rule(g: Node, _: Node, x: Node) -> list[Node]:
         _, vectors = _eigensystem(x)
         return [_times(vectors * _as_rows(g), _transposed(vectors))]
 
-    x = _symmetric("eigvalsh", A, UPLO)
+    x = _triangle("eigvalsh", A, UPLO)
     values = build.call("eigvalsh", [x], x.shape[:-1], x.dtype)
     return rounded(with_rule(_converged("eigvalsh", values, values), [x], rule), A.dtype)
 
@@ -166,12 +173,11 @@ def _cofactors(x: Node) -> Node:
 
 
 def _signed_logarithm(x: Node) -> tuple[Node, Node]:
+    def rule(g: Node, _: Node, x: Node) -> list[Node]:
+        return [_for_each_entry(g, x) * _transposed(_inverse(x))]
+
     packed = build.call("slogdet", [x], (*x.shape[:-2], 2), x.dtype)
-    return _part(packed, -1, 0), with_rule(
-        _part(packed, -1, 1),
-        [x],
-        lambda g, _, x: [_for_each_entry(g, x) * _transposed(_inverse(x))],
-    )
+    return _part(packed, -1, 0), with_rule(_part(packed, -1, 1), [x], rule)
 
 
 def _eigensystem(x: Node) -> tuple[Node, Node]:
@@ -216,8 +222,35 @@ def _square(name: str, matrices: Tensor) -> Node:
     return x
 
 
-def _symmetric(name: str, matrices: Tensor, triangle: str) -> Node:
+def _symmetric(name: str, matrices: Tensor, remedy: str) -> Node:
+    """The matrices, checked to be symmetric but for rounding, since LAPACK reads one triangle."""
+    x = _square(name, matrices)
+    if is_zero(x.size):
+        return x
+    last = len(x.shape) - 1
+    epsilon = Limits.of(matrices.dtype).epsilon
+    sizes = build.reduce(x.apply(Op.ABS), Op.MAX, [last])
+    roots = _as_rows(sizes.apply(Op.SQRT))
+    largest = _for_each_entry(build.reduce(sizes, Op.MAX, [last - 1]), x)
+    # An entry may have lost half the digits of the two rows that it joins, as an inverse's do, and
+    # a few ulps of the whole matrix. F64 may hold what was computed in F32.
+    allowed = roots * _transposed(roots) * max(epsilon**0.5, 1e-5) + largest * (4 * epsilon)
+    gaps = (x - _transposed(x)).apply(Op.ABS)
+    is_finite = x.apply(Op.ABS) < math.inf
+    is_apart = (gaps > allowed) | (is_finite ^ _transposed(is_finite))
+    failed, matrix, _ = _first(build.reduce(is_apart, Op.MAX, [last]))
+    widest = build.reduce(build.where(is_apart, gaps, 0), Op.MAX, range(last + 1))
+    message = (
+        f"{name} needs symmetric matrices, but batch element {{}} is not, and entries differ from "
+        f"their mirror images by up to {{}}; {remedy}"
+    )
+    return check(x, failed, LinAlgError, message, matrix, widest)
+
+
+def _triangle(name: str, matrices: Tensor, triangle: str | None) -> Node:
     """The matrices, with the triangle to read as their lower one."""
+    if triangle is None:
+        return _symmetric(name, matrices, 'use (A + A.mT) / 2, or UPLO="L" to read one triangle')
     require_choice(name, "UPLO", triangle, ("L", "U"))
     x = _square(name, matrices)
     return x if triangle == "L" else _transposed(x)

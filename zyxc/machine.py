@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import re
@@ -14,25 +15,34 @@ _MEMORY_FACTS = Path("/proc/meminfo")
 
 
 def usable_cores() -> int:
+    job = launch()
     own = shared = _cores_of(0)
-    if (ranks := launch().ranks_on_host) > 1:
+    if job.cores_per_rank:
+        shared = job.cores_per_rank * job.ranks_on_host
+    elif job.ranks_on_host > 1:
         # A launcher may have bound each rank to a share of its own cores already.
         with contextlib.suppress(OSError):
-            shared = max(own, _cores_of(os.getppid()))
-    return max(1, min(own, min([shared, *_core_quotas()]) // ranks))
+            shared = max(own, _cores_of(job.process() or 0))
+    return max(1, min(own, min([shared, *_core_quotas()]) // job.ranks_on_host))
 
 
 @functools.cache
 def usable_memory() -> int:
     """In bytes, swap included, were nothing else running."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for group in _control_groups("memory"):
-        older = _CGROUPS / "memory" / group / "memory.limit_in_bytes"
-        for file in (_CGROUPS / group / "memory.max", older):
-            with contextlib.suppress(ValueError):
-                limits.append(int(_text_of(file)))
-    swap = re.search(r"SwapTotal: *(\d+) kB", _text_of(_MEMORY_FACTS))
-    return min(limits) + (1024 * int(swap[1]) if swap else 0)
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = _limited(installed, "memory.max", "memory.limit_in_bytes")
+    total_swap = re.search(r"SwapTotal: *(\d+) kB", _text_of(_MEMORY_FACTS))
+    swap = _limited(1024 * int(total_swap[1]) if total_swap else 0, "memory.swap.max")
+    return _limited(memory + swap, "memory.memsw.limit_in_bytes")
+
+
+def _limited(nbytes: int, *files: str) -> int:
+    """At most what these files allow in any control group of this process, of version 1 or 2."""
+    roots = _CGROUPS, _CGROUPS / "memory"
+    for root, group, file in itertools.product(roots, _control_groups("memory"), files):
+        with contextlib.suppress(ValueError):
+            nbytes = min(nbytes, int(_text_of(root / group / file)))
+    return nbytes
 
 
 def _cores_of(process: int) -> int:

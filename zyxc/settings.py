@@ -1,6 +1,5 @@
 """The only place that reads settings, from the environment and the config file."""
 
-import codecs
 import contextlib
 import enum
 import functools
@@ -18,7 +17,8 @@ from typing import TypeVar
 
 import platformdirs
 
-from zyxc.errors import SettingError
+from zyxc.errors import FormatError, SettingError
+from zyxc.files import decode_text
 from zyxc.machine import usable_cores
 
 T = TypeVar("T")
@@ -28,14 +28,19 @@ VARIABLES = {
     "cache": "ZYXC_CACHE",
     "cache_limit": "ZYXC_CACHE_LIMIT",
     "tune": "ZYXC_TUNE",
+    "busy": "ZYXC_BUSY",
+    "math": "ZYXC_MATH",
     "threads": "ZYXC_THREADS",
     "debug": "ZYXC_DEBUG",
     "cc": "CC",
 }
+MATH_MODES = ("strict", "fast")
+BUSY_MODES = ("discard", "keep")
 MAX_THREADS = 256
 DEFAULT_CACHE_LIMIT = 2 << 30
 _CONSULTED = (*VARIABLES.values(), "XDG_CONFIG_HOME")
 _most_threads = ContextVar("most_threads", default=MAX_THREADS)
+_math: ContextVar[str | None] = ContextVar("math", default=None)
 
 
 class Debug(enum.IntFlag):
@@ -59,6 +64,8 @@ class Settings:
     debug: Debug
     cc: str | None
     cache_limit: int = DEFAULT_CACHE_LIMIT  # bytes of binaries and plans
+    math: str = "strict"
+    busy: str = "discard"  # what becomes of times that were taken while the cores were contended
 
     def trace(self, topic: Debug, text: Callable[[], str]) -> None:
         """Print `text()` to standard error if ZYXC_DEBUG asks for `topic`."""
@@ -68,7 +75,7 @@ class Settings:
 
 def current() -> Settings:
     """The settings in force now: the environment, then the config file, then defaults."""
-    return _resolve(tuple(map(os.environ.get, _CONSULTED)), _most_threads.get())
+    return _resolve(tuple(map(os.environ.get, _CONSULTED)), _most_threads.get(), _math.get())
 
 
 @contextlib.contextmanager
@@ -79,6 +86,16 @@ def at_most_threads(count: int) -> Iterator[None]:
         yield
     finally:
         _most_threads.reset(token)
+
+
+@contextlib.contextmanager
+def using_math(mode: str | None) -> Iterator[None]:
+    """Put a mode in the place of ZYXC_MATH, for this block and this thread."""
+    token = _math.set(mode)
+    try:
+        yield
+    finally:
+        _math.reset(token)
 
 
 def config_file() -> Path:
@@ -104,7 +121,7 @@ def seconds(value: object) -> float:
 
 
 @functools.lru_cache(maxsize=8)
-def _resolve(environment: tuple[str | None, ...], most_threads: int) -> Settings:
+def _resolve(environment: tuple[str | None, ...], most_threads: int, mode: str | None) -> Settings:
     """`environment` is only the key by which the result is kept."""
     given = _given()
 
@@ -128,7 +145,13 @@ def _resolve(environment: tuple[str | None, ...], most_threads: int) -> Settings
         debug=Debug(read("debug", _between(0, sum(Debug)), bits) or 0),
         cc=read("cc", _command, "a compiler's command, quoted as in a shell"),
         cache_limit=read("cache_limit", _size, "a size such as 500M or 2G") or DEFAULT_CACHE_LIMIT,
+        math=mode or read("math", _one_of(MATH_MODES), "strict or fast") or "strict",
+        busy=read("busy", _one_of(BUSY_MODES), "discard or keep") or "discard",
     )
+
+
+def _one_of(modes: tuple[str, ...]) -> Callable[[str], str]:
+    return lambda text: modes[modes.index(text.lower())]
 
 
 def _given() -> dict[str, tuple[str, str]]:
@@ -169,22 +192,14 @@ def _between(low: int, high: int) -> Callable[[str], int]:
     return parse
 
 
-def _plainly_spaced(text: str) -> str:
-    """TOML knows neither a lone carriage return nor the no-break spaces of a pasted web page."""
-    lines = (line.partition("=") for line in re.split("\r\n?|\n", text))
-    return "\n".join(key.strip() + equals + value.strip() for key, equals, value in lines)
-
-
 def _read_config(path: Path) -> dict[str, tuple[str, str]]:
     try:
-        contents = path.read_bytes()
-        is_wide = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        entries = tomllib.loads(
-            _plainly_spaced(contents.decode("utf-16" if is_wide else "utf-8-sig"))
-        )
+        entries = tomllib.loads(decode_text(path.read_bytes(), path))
         texts = {name: str(value) for name, value in entries.items()}  # Huge numbers have none.
     except (FileNotFoundError, NotADirectoryError):
         return {}
+    except FormatError as error:
+        raise SettingError(str(error)) from None
     except (OSError, ValueError, RecursionError) as error:
         raise SettingError(f"cannot read {path}: {error}; fix the file or remove it") from None
     given = {}

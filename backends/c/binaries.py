@@ -1,19 +1,18 @@
-"""Turning code into loaded functions, through the cache."""
-
-from __future__ import annotations
+"""Compiling C to shared libraries and loading them, through the cache."""
 
 import hashlib
 import tempfile
+import weakref
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from zyxc.backends.c import loader
 from zyxc.backends.c.support import PRELUDE
 from zyxc.backends.c.toolchain import Toolchain
 from zyxc.backends.cache import Cache
-from zyxc.backends.executable import Code
-from zyxc.backends.joining import joined
+from zyxc.backends.executable import Code, join_sources
 from zyxc.errors import BackendError
 from zyxc.settings import Settings
 
@@ -22,10 +21,24 @@ _HERE = Path(__file__).parent
 _WORTH_A_PROCESS = 6000
 # Kernels arrive vectorized and unrolled, and these passes would only take time.
 _GENERATED_FLAGS = ("-fno-tree-vectorize", "-fno-strict-aliasing", "-Wno-psabi", "-w")
-# In GCC 12 this pass may move a cast of gathered lanes above the loads that it reads.
-_GCC_FLAGS = ("-fno-tree-pre",)
+# So they run as fast at this level, which takes GCC half the time. At -O2, GCC 12's tree-pre may
+# also move a cast of gathered lanes above the loads that it reads.
+_GCC_FLAGS = (
+    *("-O1", "-finline-functions", "-fexpensive-optimizations", "-fpeephole2"),
+    *("-fno-tree-dominator-opts", "-fno-tree-pta", "-fno-tree-dse", "-fno-dse"),
+    *("-fno-tree-bit-ccp", "-fno-tree-slsr", "-fno-thread-jumps"),
+)
+# Without it, the accumulators of dot products are spilled. With it, other kernels lose about 5%.
+_GCC_DOT_FLAGS = ("-fno-tree-coalesce-vars",)
 
-_libraries: dict[str, loader.Library] = {}  # those that this process has loaded, by name
+_libraries = weakref.WeakValueDictionary[str, loader.Library]()  # those now loaded, by name
+# Code that is not generated may have threads or other state, so it stays loaded.
+_pinned: set[loader.Library] = set()
+
+
+class Loaded(NamedTuple):
+    address: int
+    library: loader.Library
 
 
 def prelude(lanes: int) -> str:
@@ -42,11 +55,13 @@ class Binaries:
         self._jobs = settings.threads
         self._cache = Cache(settings.cache, "binaries", settings.cache_limit)
         self._prelude = prelude(lanes)
-        self._flags = _GENERATED_FLAGS + (() if toolchain.defines("__clang__") else _GCC_FLAGS)
-        recipe = repr((toolchain, self._prelude, self._flags))
-        self._salt = hashlib.sha256(recipe.encode()).hexdigest()
-        self._whole: dict[str, Path] = {}
-        self._addresses: dict[str, int] = {}
+        is_gcc = not toolchain.defines("__clang__")
+        self._flags = _GENERATED_FLAGS + (_GCC_FLAGS if is_gcc else ())
+        self._dot_flags = self._flags + (_GCC_DOT_FLAGS if is_gcc else ())
+        recipe = repr((toolchain, self._prelude, self._flags, self._dot_flags))
+        self.salt = hashlib.sha256(recipe.encode()).hexdigest()
+        self._verified: dict[str, Path] = {}
+        self._holders = weakref.WeakValueDictionary[str, loader.Library]()  # by a code's digest
 
     def adopt(self, binary: bytes) -> str:
         name = f"{hashlib.sha256(binary).hexdigest()[:32]}.so"
@@ -61,61 +76,70 @@ class Binaries:
             return
         if gone := next((code for code in missing if code.library), None):
             raise BackendError(f"the binary with {gone.symbol} left the cache; register it again")
-        generated = sorted(
-            (c for c in missing if c.support is not None), key=lambda c: -len(c.source)
-        )
-        size = sum(len(code.source) for code in generated)
-        count = min(len(generated), self._jobs, 1 + size // _WORTH_A_PROCESS)
-        batches: list[list[Code]] = [[] for _ in range(count)]
-        for code in generated:
-            min(batches, key=lambda batch: sum(len(each.source) for each in batch)).append(code)
-        batches += [[code] for code in missing if code.support is None]
+        batches = [[code] for code in missing if code.support is None]
+        generated = [code for code in missing if code.support is not None]
+        for flags in dict.fromkeys(map(self.flags_for, generated)):
+            batches += self._balanced([x for x in generated if self.flags_for(x) == flags])
         with ThreadPoolExecutor(self._jobs) as pool:
             list(pool.map(self._build, batches))
 
-    def addresses(self, codes: Sequence[Code]) -> list[int]:
+    def flags_for(self, code: Code) -> tuple[str, ...]:
+        if code.support is None:
+            return ("-pthread",)
+        return self._dot_flags if "zx_dot_" in code.source else self._flags
+
+    def _balanced(self, codes: Sequence[Code]) -> list[list[Code]]:
+        size = sum(len(code.source) for code in codes)
+        count = min(len(codes), self._jobs, 1 + size // _WORTH_A_PROCESS)
+        batches: list[list[Code]] = [[] for _ in range(count)]
+        for code in sorted(codes, key=lambda each: -len(each.source)):
+            min(batches, key=lambda batch: sum(len(each.source) for each in batch)).append(code)
+        return batches
+
+    def functions(self, codes: Sequence[Code]) -> list[Loaded]:
         """Where the compiled functions are in this process."""
-        unloaded = [code for code in codes if code.digest not in self._addresses]
-        self.compile(unloaded)
-        for code in unloaded:
-            self._addresses[code.digest] = loader.address(self._loaded(code), _symbol_of(code))
-        return [self._addresses[code.digest] for code in codes]
+        holders = {code: self._holders.get(code.digest) for code in codes}
+        self.compile(code for code in codes if not holders[code])
+        found = []
+        for code in codes:
+            library = self._holders[code.digest] = holders[code] or self._loaded(code)
+            found.append(Loaded(library.address(_symbol_of(code)), library))
+            if code.support is None:
+                _pinned.add(library)
+        return found
 
     def _loaded(self, code: Code, attempts: int = 2) -> loader.Library:
         name = self._library(code)
-        if name in _libraries:
-            return _libraries[name]
+        if library := _libraries.get(name):
+            return library
         if found := self._cache.find(name):
             return _libraries.setdefault(name, loader.load(*found))
         if not attempts:
             raise BackendError("binaries keep leaving the cache; set ZYXC_CACHE to another folder")
-        self._whole.pop(name, None)  # It was damaged after it was first looked at.
+        self._verified.pop(name, None)  # It was damaged after it was first looked at.
         self.compile([code])
         return self._loaded(code, attempts - 1)
 
     def _key(self, code: Code) -> str:
-        content = repr((self._salt, code.source, code.support, code.library))
+        content = repr((self.salt, code.source, code.support, code.library))
         return hashlib.sha256(content.encode()).hexdigest()[:32]
 
     def _library(self, code: Code) -> str:
         """The name of the library with `code`, or "" if the cache has none."""
         name = code.library or (self._cache.read(self._key(code)) or b"").decode()
-        if name and not (name in self._whole and self._whole[name].exists()):
-            self._whole.pop(name, None)
+        if name and not (name in self._verified and self._verified[name].exists()):
+            self._verified.pop(name, None)
             if found := self._cache.find(name):
-                self._whole[name] = found[0]
-        return name if name in self._whole else ""
+                self._verified[name] = found[0]
+        return name if name in self._verified else ""
 
     def _build(self, batch: Sequence[Code]) -> None:
-        flags: tuple[str, ...]
-        if batch[0].support is None:
-            source, flags = batch[0].source, ("-pthread",)
-        else:
-            functions = joined({_symbol_of(code): code for code in batch})
-            source, flags = f"{self._prelude}\n{functions}", self._flags
+        source = batch[0].source
+        if batch[0].support is not None:
+            source = f"{self._prelude}\n{join_sources({_symbol_of(x): x for x in batch})}"
         with tempfile.TemporaryDirectory(prefix="zyxc-") as folder:
             library = Path(folder) / "library.so"
-            self._toolchain.build(source, library, *flags)
+            self._toolchain.build(source, library, *self.flags_for(batch[0]))
             name = self.adopt(library.read_bytes())
         for code in batch:
             self._cache.write(self._key(code), name.encode())

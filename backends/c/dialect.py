@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 from zyxc.backends.c.support import Support, in_memory, in_registers, signed
 from zyxc.backends.executable import Code, aligned
-from zyxc.backends.printer import Printer
+from zyxc.backends.printer import LIBM_NAMES, OPERATORS, Printer
 from zyxc.errors import BackendError
 from zyxc.graph.dtypes import DType, from_bits
-from zyxc.graph.ops import FLOAT_ONLY, Op
-from zyxc.kernel.index import Index
-from zyxc.kernel.loops import (
+from zyxc.graph.ops import COMPARISONS, FLOAT_ONLY, Op
+from zyxc.kernel.cpu.target import VECTOR_FUNCTIONS
+from zyxc.kernel.ir.index import Index
+from zyxc.kernel.ir.loops import (
     Access,
     Buffer,
     Define,
@@ -21,13 +22,9 @@ from zyxc.kernel.loops import (
     Space,
     Value,
 )
-from zyxc.kernel.target import VECTOR_FUNCTIONS
 
-_INFIX = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.AND: "&", Op.OR: "|", Op.XOR: "^"}
-_COMPARISONS = {Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
 _ROUNDING = frozenset({Op.SQRT, Op.FLOOR, Op.CEIL, Op.ROUND, Op.TRUNC})
 _DOTS = frozenset({Intrinsic.DOT_BF16, Intrinsic.DOT_I16, Intrinsic.DOT_U8_I8})
-_LIBM_NAMES = {Op.ROUND: "rint", Op.REM: "fmod", Op.ABS: "fabs"}
 
 
 class CPrinter(Printer):
@@ -41,9 +38,9 @@ class CPrinter(Printer):
         self._has_fma = has_fma
 
     def code(self, function: Function, arguments: Sequence[Buffer]) -> Code:
-        """The function. Its scratch memory comes as one more argument."""
-        self._threads = function.threads
-        lines = ["void kernel(void **args, int thread, int threads) {"]
+        """Print `function`. Its scratch memory is passed as one more argument."""
+        self._shares = function.shares
+        lines = ["void kernel(void **args, int share, int shares) {"]
         touched = function.buffers()
         for at, buffer in enumerate(arguments):
             if buffer in touched:
@@ -56,10 +53,20 @@ class CPrinter(Printer):
         source = "\n".join([*lines, *self.lines(function.body), "}\n"])
         support = tuple(self._support.definitions.values())
         unused = tuple(at for at, buffer in enumerate(arguments) if buffer not in touched)
-        return Code(source, function.threads, support, used, function.is_steady, unused)
+        stored = function.written()
+        return Code(
+            source,
+            function.threads,
+            support,
+            used,
+            function.is_invariant,
+            unused,
+            written=tuple(at for at, buffer in enumerate(arguments) if buffer in stored),
+            shares=function.shares,
+        )
 
     def _pointer(self, buffer: Buffer) -> str:
-        qualifier = "const " * (buffer.space is Space.INPUT)
+        qualifier = "const " if buffer.space is Space.INPUT else ""
         return f"{qualifier}{self._support.type(in_memory(buffer.dtype))} *{buffer.name}"
 
     def type(self, value: Value) -> str:
@@ -67,11 +74,11 @@ class CPrinter(Printer):
 
     def loop_header(self, loop: Loop) -> list[str]:
         start, stop = self.index(loop.start), self.index(loop.stop)
-        if loop.kind in (Kind.PARALLEL, Kind.GROUP) and self._threads > 1:
+        if loop.kind in (Kind.PARALLEL, Kind.GROUP) and self._shares > 1:
             count = self.index(loop.stop - loop.start)
             start, stop = (
-                f"{start} + ".removeprefix("0 + ") + f"(i64)({count}) * {part} / {self._threads}"
-                for part in ("thread", "(thread + 1)")
+                f"{start} + ".removeprefix("0 + ") + f"(i64)({count}) * {part} / {self._shares}"
+                for part in ("share", "(share + 1)")
             )
         unroll = loop.variable.extent if loop.kind is Kind.UNROLLED else loop.unroll
         # Left to itself, the compiler would unroll short loops whatever their size.
@@ -148,7 +155,7 @@ class CPrinter(Printer):
         if not isinstance(number, float):
             return str(number) if abs(number) < 2**31 else f"{bits:#x}ull"
         if math.isfinite(number):
-            return repr(number) + "f" * (dtype is DType.F32)
+            return f"{number!r}f" if dtype is DType.F32 else repr(number)
         return self._reinterpret(f"{bits:#x}ull", dtype.unsigned, dtype, 1)
 
     def _convert(self, text: str, dtype: DType, lanes: int) -> str:
@@ -191,7 +198,7 @@ class CPrinter(Printer):
         if source is DType.Bool:
             text = f"({text} & 1)"
         elif source.is_float and dtype.is_integer and dtype not in (DType.I64, DType.U64):
-            # Beyond I32, the low byte of an F32 is zero, and so is that of what x86 converts it to.
+            # Outside I32's range an F32's low byte is zero, as is that of x86's conversion of it.
             is_byte = self._has_avx and source is DType.F32 and dtype.itemsize == 1
             source = DType.I32 if is_byte else DType.I64
             text = self._convert(text, source, lanes)
@@ -201,13 +208,16 @@ class CPrinter(Printer):
         name = (f"from_{source.name}" if source.is_half else f"to_{dtype.name}").lower()
         if DType.F16 in (source, dtype) and lanes == self._native_lanes:
             return f"{self._support.whole_f16_conversion(name, lanes)}({text})"
+        if source is DType.F16 and lanes == 1:  # as for the scale of a block of weights
+            whole = f"{self._support.splat(source, self._native_lanes)}({text})"
+            return f"{self._cast_half(whole, source, dtype, self._native_lanes)}[0]"
         width = lanes if lanes > 1 else 4
         given, got = (DType.U32, DType.F32) if source.is_half else (DType.F32, DType.U32)
         text = self._resize(text, source, given, lanes)
         if lanes == 1:
             text = f"{self._support.splat(given, width)}({text})"
         text = f"{self._support.half_conversion(name, width)}({text})"
-        return self._resize(text + "[0]" * (lanes == 1), got, dtype, lanes)
+        return self._resize(f"{text}[0]" if lanes == 1 else text, got, dtype, lanes)
 
     def _multiply_add(self, dtype: DType, lanes: int, names: list[str]) -> str:
         size, arguments = lanes * dtype.itemsize, ", ".join(names)
@@ -224,12 +234,12 @@ class CPrinter(Printer):
         is_native = dtype is DType.F32 and lanes == self._native_lanes
         if op is Op.WHERE:
             return self._select(a, names[1], b, dtype, lanes)
-        if op in _COMPARISONS:
+        if op in COMPARISONS:
             # True is -1 in a register, so Bool orders the other way round.
             left, right = (b, a) if dtype is DType.Bool else (a, b)
-            return self._mask(f"{left} {_COMPARISONS[op]} {right}", dtype, lanes)
+            return self._mask(f"{left} {OPERATORS[op]} {right}", dtype, lanes)
         if op in (Op.MAX, Op.MIN):
-            return self._extreme(op, a, b, dtype, lanes)
+            return self._min_max(op, a, b, dtype, lanes)
         if op is Op.NEG:
             return f"-{a}"
         if op is Op.ABS and not dtype.is_float:
@@ -238,8 +248,8 @@ class CPrinter(Printer):
             return f"zx_magnitude({a})"
         if op in (Op.SHL, Op.SHR):
             return self._shift(op, a, b, dtype, lanes)
-        if op in _INFIX and (dtype.is_float or op is not Op.DIV):
-            return f"{a} {_INFIX[op]} {b}"
+        if op in OPERATORS and (dtype.is_float or op is not Op.DIV):
+            return f"{a} {OPERATORS[op]} {b}"
         if op in VECTOR_FUNCTIONS | _ROUNDING and is_native:
             return f"zx_{op.name.lower()}({a})"
         lanes_of = [[f"{x}[{lane}]" if lanes > 1 else x for x in names] for lane in range(lanes)]
@@ -252,11 +262,11 @@ class CPrinter(Printer):
         if op in VECTOR_FUNCTIONS and dtype is DType.F32:
             # The same bits as in a vector, so that a value does not depend on the schedule.
             return f"zx_{op.name.lower()}(zx_splat({arguments}))[0]"
-        assert op in FLOAT_ONLY or op in _LIBM_NAMES
-        name = _LIBM_NAMES.get(op, op.name.lower())
-        return f"__builtin_{name}{'f' * (dtype is DType.F32)}({arguments})"
+        assert op in FLOAT_ONLY or op in LIBM_NAMES
+        name = LIBM_NAMES.get(op, op.name.lower())
+        return f"__builtin_{name}{'f' if dtype is DType.F32 else ''}({arguments})"
 
-    def _extreme(self, op: Op, a: str, b: str, dtype: DType, lanes: int) -> str:
+    def _min_max(self, op: Op, a: str, b: str, dtype: DType, lanes: int) -> str:
         if dtype is DType.Bool:
             return f"{a} {'|' if op is Op.MAX else '&'} {b}"
         wins = self._mask(f"{a} {'>' if op is Op.MAX else '<'} {b}", dtype, lanes)

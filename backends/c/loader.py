@@ -1,20 +1,21 @@
-"""Loading shared libraries into this process, where they stay until it ends."""
+"""Loading shared libraries into this process, and unloading them."""
 
 import contextlib
 import functools
+import importlib
 import os
 import tempfile
 import uuid
+import weakref
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from zyxc.errors import BackendError
-
-Library: TypeAlias = Any  # a handle from `dlopen`
 
 _DECLARATIONS = """
 void *dlopen(const char *, int);
 void *dlsym(void *, const char *);
+int dlclose(void *);
 char *dlerror(void);
 """
 
@@ -29,12 +30,32 @@ def native() -> tuple[Any, Any]:
     return ffi, ffi.dlopen(None)
 
 
-def load(path: Path, contents: bytes) -> Library:
-    """From a copy that has no name afterwards, since truncating a mapped file kills the process.
+@functools.cache
+def buffer_pointer() -> Any:
+    """`ffi.from_buffer`, in half the time: this FFI is written in C, and has no Python wrapper."""
+    return importlib.import_module("_cffi_backend").FFI().from_buffer
 
-    Where the temporary folder is full or may hold no code, from `path` itself.
+
+class Library:
+    """It is unloaded when nothing refers to it, so hold it for as long as an address is in use."""
+
+    def __init__(self, path: str | Path) -> None:
+        ffi, loader = native()
+        flags = ffi.RTLD_NOW | ffi.RTLD_LOCAL
+        self._handle = _checked("a library", "dlopen", os.fsencode(path), flags)
+        weakref.finalize(self, loader.dlclose, self._handle).atexit = False
+
+    def address(self, symbol: str) -> int:
+        found = _checked(f"the function {symbol}", "dlsym", self._handle, symbol.encode())
+        return int(native()[0].cast("uintptr_t", found))
+
+
+def load(path: Path, contents: bytes) -> Library:
+    """Load an unlinked temporary copy, since truncating a mapped file kills the process.
+
+    If the temporary folder is full or mounted noexec, load `path` itself.
     """
-    # The loader takes a name that it has seen before for the same library.
+    # `dlopen` returns the old library for a name that it has seen before.
     unique = uuid.uuid4().hex
     with (
         contextlib.suppress(OSError, BackendError),
@@ -42,18 +63,8 @@ def load(path: Path, contents: bytes) -> Library:
     ):
         copy.write(contents)
         copy.flush()
-        return _opened(copy.name)
-    return _opened(path)
-
-
-def address(library: Library, symbol: str) -> int:
-    found = _checked(f"the function {symbol}", "dlsym", library, symbol.encode())
-    return int(native()[0].cast("uintptr_t", found))
-
-
-def _opened(path: str | Path) -> Library:
-    ffi, _ = native()
-    return _checked("a library", "dlopen", os.fsencode(path), ffi.RTLD_NOW | ffi.RTLD_LOCAL)
+        return Library(copy.name)
+    return Library(path)
 
 
 def _checked(subject: str, function: str, *arguments: object) -> Any:

@@ -1,4 +1,4 @@
-"""The C types and small functions that generated code uses, written out as it asks for them."""
+"""The C typedefs and helper functions of generated code, emitted on demand."""
 
 from zyxc.graph.dtypes import DType
 
@@ -56,7 +56,7 @@ def signed(dtype: DType) -> DType:
 
 
 class Support:
-    """Each method returns a name, and notes its definition after those that it depends on."""
+    """Each method returns a name, and records its definition after those that it depends on."""
 
     def __init__(self, vector_bytes: int, has_masked_loads: bool) -> None:
         self.definitions: dict[str, str] = {}
@@ -93,7 +93,9 @@ class Support:
         body = f"{mask} m = __builtin_convertvector(mask, {mask});\n  "
         body += f"return ({vector})((({mask})a & m) | (({mask})b & ~m));"
         if self._has_masked_loads and dtype is DType.F32 and lanes == 8:
-            body = f"return __builtin_ia32_blendvps256(b, a, ({vector})mask);"
+            # Given the builtin, GCC 12 takes exponential time to fold a chain of selects.
+            body = '__asm__("vblendvps %3, %2, %1, %0" : "=x"(a) : "x"(b), "x"(a), "x"(mask));'
+            body += "\n  return a;"
         parameters = f"{self.type(DType.Bool, lanes)} mask, {vector} a, {vector} b"
         return self._function(vector, f"select_{vector}", parameters, body)
 
@@ -112,19 +114,19 @@ class Support:
         return self._function(vector, f"load{width}_{vector}", f"const {scalar} *p", body)
 
     def store_part(self, dtype: DType, lanes: int, width: int) -> str:
-        """In pieces that are powers of two, since masked stores are slow on some CPUs."""
-        vector, pieces, done = self.type(dtype, lanes), [], 0
+        """In chunks that are powers of two, since masked stores are slow on some CPUs."""
+        vector, stores, done = self.type(dtype, lanes), [], 0
         while done < width:
             size = 1 << (width - done).bit_length() - 1
             if size == 1:
-                pieces.append(f"p[{done}] = x[{done}];")
+                stores.append(f"p[{done}] = x[{done}];")
             else:
                 taken = ", ".join(map(str, range(done, done + size)))
                 target = f"*({self.unaligned(dtype, size)} *)(p + {done})"
-                pieces.append(f"{target} = __builtin_shufflevector(x, x, {taken});")
+                stores.append(f"{target} = __builtin_shufflevector(x, x, {taken});")
             done += size
         parameters = f"{self.type(dtype)} *p, {vector} x"
-        return self._function("void", f"store{width}_{vector}", parameters, "\n  ".join(pieces))
+        return self._function("void", f"store{width}_{vector}", parameters, "\n  ".join(stores))
 
     def load_guarded(self, dtype: DType, lanes: int) -> str:
         vector, scalar = self.type(dtype, lanes), self.type(dtype)
@@ -139,7 +141,7 @@ class Support:
     def divide(self, dtype: DType, is_remainder: bool) -> str:
         """C's own division traps on a zero divisor, and on the lowest value over -1."""
         scalar, sign = self.type(dtype), "%" if is_remainder else "/"
-        by_minus_one = f"b == -1 ? {0 if is_remainder else '-a'} : " * dtype.is_signed
+        by_minus_one = f"b == -1 ? {0 if is_remainder else '-a'} : " if dtype.is_signed else ""
         name = f"{'remainder' if is_remainder else 'divide'}_{scalar}"
         body = f"return b == 0 ? 0 : {by_minus_one}a {sign} b;"
         return self._function(scalar, name, f"{scalar} a, {scalar} b", body)

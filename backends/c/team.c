@@ -12,29 +12,18 @@ typedef struct {
   atomic_int arrivals, is_over;
 } visit;
 
-static void lead(visit *visit) {
-  for (; visit->next < visit->stop; visit->next++) {
-    const step *step = &visit->program->steps[visit->next];
-    /* OpenMP may give fewer threads than were asked for, which a collective could not bear. */
-    if (step->kernel && !step->is_collective)
-      share_out(visit->program, step, visit->crew, visit->size);
-    else if (zx_run(visit->program, visit->next, visit->next + 1) == visit->next)
-      break;
-  }
-  atomic_store(&visit->is_over, 1);
-}
-
 static void attend(void *argument) {
   visit *visit = argument;
   if (pthread_equal(pthread_self(), visit->caller)) {
-    lead(visit);
+    visit->next = walk(visit->program, visit->next, visit->stop, visit->crew, visit->size);
+    atomic_store(&visit->is_over, 1);
     return;
   }
   int thread = 1 + atomic_fetch_add(&visit->arrivals, 1);
   worker *self = &visit->crew[thread];
   for (unsigned spins = 1; !atomic_load(&visit->is_over); spins++) {
     if (claim(self, RUNNING)) {
-      run_share(self->program, self->step, thread);
+      take_part(&self->wave, thread);
       atomic_store_explicit(&self->state, IDLE, memory_order_release);
     }
     RELAX();
@@ -49,6 +38,7 @@ int64_t zx_run_on_team(parallel_function *parallel, int size, const program *pro
   for (int thread = 0; thread < size; thread++) {
     atomic_init(&crew[thread].state, IDLE);
     atomic_init(&crew[thread].is_asleep, 0);
+    atomic_init(&crew[thread].left, 0);
   }
   visit visit = {program, start, stop, pthread_self(), crew, size, 0, 0};
   parallel(attend, &visit, size, 0);

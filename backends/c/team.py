@@ -1,6 +1,6 @@
-"""Borrowing the OpenMP threads of a library that zyxc takes turns with.
+"""Running on another library's OpenMP threads (PyTorch's) instead of zyxc's pool.
 
-Those threads spin for milliseconds after their own work. A second pool would fight them for cores.
+Those threads spin for milliseconds after their own work. A second pool would compete for cores.
 """
 
 import contextlib
@@ -14,14 +14,14 @@ class Team(NamedTuple):
     size: int
 
 
-lent: ContextVar[Team | None] = ContextVar("lent", default=None)
+borrowed_team: ContextVar[Team | None] = ContextVar("borrowed_team", default=None)
 
 
 @contextlib.contextmanager
 def borrowing(team: Team | None) -> Iterator[None]:
     """Whatever is loaded in this block runs on `team` from then on, if that is large enough."""
-    token = lent.set(team)
+    token = borrowed_team.set(team)
     try:
         yield
     finally:
-        lent.reset(token)
+        borrowed_team.reset(token)

@@ -1,7 +1,5 @@
 """Finding the C compiler, learning what it can target here, and running it."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
 import platform
@@ -17,8 +15,9 @@ from zyxc.errors import BackendError
 
 _FLAGS = ("-shared", "-fPIC", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fwrapv")
 _HOST_FLAGS = {"x86_64": ("-march=native", "-mprefer-vector-width=512")}
-# GCC tunes for an old CPU when it does not know this one. Zig's Clang refuses the flag.
-_GCC_FLAGS = {"x86_64": ("-mtune=generic",)}
+# GCC tunes for an old CPU when it does not know this one. Unless it allocates registers for each
+# loop, it may spill in a microkernel to keep an epilogue's constants. Clang refuses both flags.
+_GCC_FLAGS = {"x86_64": ("-mtune=generic", "-fira-region=all")}
 _MACHINE_TROUBLE = ("No space left", "quota exceeded", "out of memory", "signal terminated")
 INSTALL_BUNDLED = '`pip install ".[cc]"` in zyxc\'s folder'
 _REMEDY = f"install gcc or clang, run {INSTALL_BUNDLED}, or point CC at a compiler"

@@ -1,30 +1,39 @@
-"""A GPU's primary context, which PyTorch and cuBLAS share, and the failures of calls in it."""
-
-from __future__ import annotations
+"""A GPU's primary context, which PyTorch and cuBLAS share, and CUDA error handling."""
 
 import collections
 import functools
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from cuda import pathfinder
 from cuda.bindings import driver as cu
 
-from zyxc.backends.gpu.driver import OutOfMemory, lost
+from zyxc.backends.gpu.driver import OutOfMemory, device_lost
 from zyxc.backends.protocol import CompileError
 from zyxc.errors import BackendError
+
+
+def preload(*libraries: str) -> None:
+    """Load NVIDIA's libraries from their wheels, where the system's loader would not look."""
+    for name in libraries:
+        with suppress(pathfinder.DynamicLibNotFoundError):  # What needs it will say so.
+            pathfinder.load_nvidia_dynamic_lib(name)
 
 
 @functools.cache
 def pycuda() -> Any:
     """The module `pycuda.driver`, which cannot be imported without NVIDIA's driver."""
+    preload("curand")  # which it is linked with by default
     try:
         return importlib.import_module("pycuda.driver")
-    except ModuleNotFoundError:
-        raise
     except ImportError as error:
-        raise BackendError(f"pycuda cannot load NVIDIA's driver ({error}); install it") from None
+        if "libcuda." in str(error):
+            raise BackendError(
+                f"pycuda cannot load NVIDIA's driver ({error}); install it"
+            ) from None
+        raise
 
 
 def call(function: Any, *arguments: object) -> Any:
@@ -37,7 +46,7 @@ def call(function: Any, *arguments: object) -> Any:
 
 
 @contextmanager
-def reported() -> Iterator[None]:
+def translate_errors() -> Iterator[None]:
     try:
         yield
     except pycuda().Error as error:
@@ -45,15 +54,17 @@ def reported() -> Iterator[None]:
 
 
 def _failure(text: str, is_memory: bool) -> BackendError:
-    return OutOfMemory(f"CUDA could not allocate: {text}") if is_memory else lost("CUDA", text)
+    if is_memory:
+        return OutOfMemory(f"CUDA could not allocate: {text}")
+    return device_lost("CUDA", text)
 
 
 class Context:
-    """With the one stream that all work goes to, and two events to time it by."""
+    """The context, the one stream that all kernels go to, and two events for timing."""
 
     def __init__(self, device: Any) -> None:
         self.dropped = collections.deque[Callable[[], object]]()
-        with reported():
+        with translate_errors():
             self._primary = device.retain_primary_context()
         with self.current():
             self.stream = pycuda().Stream(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
@@ -62,7 +73,7 @@ class Context:
     @contextmanager
     def current(self) -> Iterator[None]:
         """Only for the block: pycuda aborts the process if a thread ends with one current."""
-        with reported():
+        with translate_errors():
             self._primary.push()
             try:
                 while self.dropped:
@@ -79,8 +90,8 @@ class Context:
             raise
 
     @contextmanager
-    def blaming(self, problem: str) -> Iterator[None]:
-        """A failure in the block is the code's fault, if the device still works."""
+    def as_compile_error(self, problem: str) -> Iterator[None]:
+        """Raise CompileError for a failure in the block, if the device still works."""
         try:
             yield
         except pycuda().MemoryError:
@@ -88,17 +99,3 @@ class Context:
         except pycuda().Error as error:
             self.stream.synchronize()
             raise CompileError(f"{problem}: {error}") from None
-
-
-class Owned:
-    """Something of the driver's. Once this is dropped, the context's next user releases it.
-
-    That cannot be done at once: it may be dropped in any thread, and in the midst of a capture.
-    """
-
-    def __init__(self, context: Context, value: Any, release: Callable[[Any], object]) -> None:
-        self.value, self._dropped = value, context.dropped
-        self._release = functools.partial(release, value)
-
-    def __del__(self) -> None:
-        self._dropped.append(self._release)

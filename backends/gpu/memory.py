@@ -1,4 +1,4 @@
-"""A device's memory: pooled blocks, and the arrays that live in them."""
+"""GPU memory: a caching allocator, and device arrays."""
 
 from __future__ import annotations
 
@@ -12,15 +12,16 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from zyxc.backends.executable import Form
 from zyxc.backends.gpu.driver import Driver, Handle, OutOfMemory
+from zyxc.backends.gpu.printer import GpuPrinter
 from zyxc.errors import BackendError
 from zyxc.graph.dtypes import Array, as_dtype
 from zyxc.graph.memory import Contents, Resident, allocate
+from zyxc.graph.node import TensorType
 
-_SMALLEST_BLOCK = 256
+_MIN_BLOCK_BYTES = 256
 _SIZES_PER_DOUBLING = 8
-_MOST_IDLE_BYTES = 1 << 30
+_MAX_IDLE_BYTES = 1 << 30
 
 
 class Block:
@@ -29,13 +30,13 @@ class Block:
     Work on it may still be queued then, but whatever its next user queues comes later.
     """
 
-    def __init__(self, handle: Handle, size: int, returned: collections.deque[_Spare]) -> None:
+    def __init__(self, handle: Handle, size: int, returned: collections.deque[_FreeBlock]) -> None:
         self.handle = handle
-        # Held only by this, a handle in a garbage cycle would free its memory on the way back.
+        # If only this object held the handle, collecting a cycle would free its memory too.
         weakref.finalize(self, returned.append, (size, handle)).atexit = False
 
 
-_Spare = tuple[int, Handle]
+_FreeBlock = tuple[int, Handle]
 
 
 class Device:
@@ -43,14 +44,19 @@ class Device:
 
     def __init__(self, name: str, driver: Driver) -> None:
         self.name, self.description, self.target = name, driver.description, driver.target
-        self.printer = driver.printer
+        self.additions, self.is_partial = driver.additions, driver.printer() is None
         self._driver = driver
         self._process = os.getpid()
         self._lock = threading.RLock()
         # A block may be dropped at any moment, so it only joins a queue that needs no lock.
-        self._returned = collections.deque[_Spare]()
+        self._returned = collections.deque[_FreeBlock]()
         self._idle: dict[int, list[Handle]] = {}
         self._idle_bytes = 0
+
+    def printer(self) -> GpuPrinter:
+        printer = self._driver.printer()
+        assert printer
+        return printer
 
     @contextmanager
     def driver(self) -> Iterator[Driver]:
@@ -59,14 +65,14 @@ class Device:
             yield self._driver
 
     def block(self, nbytes: int) -> Block:
-        step = max(_SMALLEST_BLOCK, (1 << nbytes.bit_length()) // (2 * _SIZES_PER_DOUBLING))
+        step = max(_MIN_BLOCK_BYTES, (1 << nbytes.bit_length()) // (2 * _SIZES_PER_DOUBLING))
         size = max(1, -(-nbytes // step)) * step
         with self.driver() as driver:
-            self._take_back()
+            self._reclaim()
             if spare := self._idle.get(size):
                 self._idle_bytes -= size
                 return Block(spare.pop(), size, self._returned)
-            if self._idle_bytes > _MOST_IDLE_BYTES:
+            if self._idle_bytes > _MAX_IDLE_BYTES:
                 self._free_idle()
             try:
                 handle = driver.allocate(size)
@@ -91,14 +97,14 @@ class Device:
                 "smaller batch or model, drop tensors that are no longer needed, or use device='c'"
             ) from None
 
-    def _take_back(self) -> None:
+    def _reclaim(self) -> None:
         while self._returned:
             size, handle = self._returned.popleft()
             self._idle.setdefault(size, []).append(handle)
             self._idle_bytes += size
 
     def _free_idle(self) -> None:
-        self._take_back()
+        self._reclaim()
         self._idle, self._idle_bytes = {}, 0
 
     def upload(self, block: Block, array: Array) -> None:
@@ -113,12 +119,12 @@ class Device:
                 driver.download(block.handle, _bytes_of(array))
         return array
 
-    def empty(self, form: Form) -> DeviceArray:
-        return DeviceArray(self, self.block(form.nbytes), form)
+    def empty(self, tensor_type: TensorType) -> DeviceArray:
+        return DeviceArray(self, self.block(tensor_type.nbytes), tensor_type)
 
     def copied(self, contents: Contents) -> DeviceArray:
         """A copy in this device's memory, of an array that is anywhere."""
-        copy = self.empty(Form(contents.shape, as_dtype(contents.dtype)))
+        copy = self.empty(TensorType(contents.shape, as_dtype(contents.dtype)))
         if not (isinstance(contents, DeviceArray) and contents.device is self):
             self.upload(copy.block, np.asarray(contents))
         elif copy.nbytes:
@@ -128,12 +134,12 @@ class Device:
 
 
 class DeviceArray(Resident):
-    def __init__(self, device: Device, block: Block, form: Form) -> None:
-        super().__init__(form.shape, form.dtype)
-        self.device, self.block, self._form = device, block, form
+    def __init__(self, device: Device, block: Block, tensor_type: TensorType) -> None:
+        super().__init__(tensor_type.shape, tensor_type.dtype)
+        self.device, self.block, self._type = device, block, tensor_type
 
     def read(self) -> Array:
-        return self.device.download(self.block, allocate(*self._form))
+        return self.device.download(self.block, allocate(*self._type))
 
 
 def require_unforked(device: str, process: int) -> None:

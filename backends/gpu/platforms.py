@@ -1,4 +1,4 @@
-"""Finding GPUs, and opening each of them once."""
+"""Finding GPUs and other accelerators, and opening each of them once."""
 
 import functools
 import glob
@@ -13,11 +13,12 @@ from zyxc.backends.gpu.memory import Device, require_unforked
 from zyxc.errors import BackendError
 
 # In the order of preference, for a GPU that several of them reach. Each is an extra too.
-PLATFORMS = ("cuda", "opencl", "wgpu")
+GPUS = ("cuda", "hip", "opencl", "wgpu")
+PLATFORMS = (*GPUS, "tenstorrent")
 # Without one of these, Linux has no GPU, and no driver needs to be loaded to learn that.
 _DEVICE_FILES = (
     "/dev/nvidia[0-9]*",
-    "/proc/driver/nvidia/gpus/*",  # With no desktop, NVIDIA's are made only by the first use.
+    "/proc/driver/nvidia/gpus/*",  # Headless, NVIDIA's /dev files appear only on first use.
     "/dev/dri/renderD*",
     "/dev/kfd",
     "/dev/dxg",
@@ -26,6 +27,7 @@ _DEVICE_FILES = (
 
 _opening = threading.RLock()
 _opened: dict[str, Device] = {}
+_disqualified: set[str] = set()
 
 
 class Survey(NamedTuple):
@@ -51,21 +53,30 @@ def survey(name: str) -> Survey:
     return Survey([], obstacle, os.getpid())
 
 
-def spelled(name: str, index: int) -> str:
+def device_name(name: str, index: int) -> str:
     return f"{name}:{index}" if index else name
+
+
+def disqualify(device: str) -> None:
+    """It has given wrong results, so from now on it is used only where it is named."""
+    _disqualified.add(device)
+
+
+def sound_gpus() -> list[str]:
+    return [device for device in real_gpus() if device not in _disqualified]
 
 
 @functools.cache
 def real_gpus() -> list[str]:
-    """Those of the first platform that reaches any, so that none is listed twice."""
+    """The real GPUs of one platform only, so that none is listed twice."""
     if sys.platform == "linux" and not any(map(glob.glob, _DEVICE_FILES)):
         return []
     found: list[str] = []
-    for name in PLATFORMS:
+    for name in GPUS:
         real = {at: each for at, each in enumerate(survey(name).adapters) if each.is_real}
         if any(each.is_discrete for each in real.values()):
-            return [spelled(name, at) for at in real]
-        found = found or [spelled(name, at) for at in real]
+            return [device_name(name, at) for at in real]
+        found = found or [device_name(name, at) for at in real]
     return found
 
 
@@ -74,8 +85,8 @@ def shrink_pools() -> None:
         device.shrink()
 
 
-def opened(device: str) -> Device:
-    """For a canonical name."""
+def open_device(device: str) -> Device:
+    """The open device with this canonical name."""
     name, _, index = device.partition(":")
     if device not in _opened:
         require_unforked(device, survey(name).process)

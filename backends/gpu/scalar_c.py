@@ -6,15 +6,21 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from zyxc.backends.gpu.printer import HALT, GpuPrinter
+from zyxc.backends.printer import LIBM_NAMES, OPERATORS
 from zyxc.graph.dtypes import DType, from_bits
-from zyxc.graph.ops import Op
-from zyxc.kernel.index import Index
-from zyxc.kernel.loops import Access, Buffer, Define, Function, Intrinsic, Kind, Loop, Space, Value
-
-_ARITHMETIC = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/"}
-_BITWISE = {Op.AND: "&", Op.OR: "|", Op.XOR: "^"}
-_COMPARISONS = {Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
-_LIBRARY_NAMES = {Op.ROUND: "rint", Op.REM: "fmod", Op.ABS: "fabs"}
+from zyxc.graph.ops import COMPARISONS, Op
+from zyxc.kernel.ir.index import Index
+from zyxc.kernel.ir.loops import (
+    Access,
+    Buffer,
+    Define,
+    Function,
+    Intrinsic,
+    Kind,
+    Loop,
+    Space,
+    Value,
+)
 
 
 def held_as(dtype: DType) -> str:
@@ -34,7 +40,7 @@ def pointer_to(argument: Buffer) -> str:
 
 class ScalarC(GpuPrinter):
     inline: ClassVar[str]  # what goes before a small function
-    shared: ClassVar[str]  # what goes before an array in the group's memory
+    shared: ClassVar[str]  # what goes before an array in shared memory
     prelude: ClassVar[str]  # defines `i8` to `u64`, `f32` and `f64`
 
     @abc.abstractmethod
@@ -52,16 +58,16 @@ class ScalarC(GpuPrinter):
 
     @abc.abstractmethod
     def vector_expression(self, definition: Define) -> str:
-        """A load, a pack or a lane of a vector that the dialect moves whole."""
+        """A vector load, a pack, or the extraction of a lane."""
 
     @abc.abstractmethod
     def vector_store(self, access: Access, value: Value) -> str: ...
 
     @abc.abstractmethod
-    def exchange(self, text: str, dtype: DType, distance: int) -> str: ...
+    def shuffle_xor(self, text: str, dtype: DType, distance: int) -> str: ...
 
     def function(self, result: str, name: str, parameters: str, body: str) -> str:
-        """Defines it, and gives its name."""
+        """Define a helper function, and return its name."""
         self.support.setdefault(name, f"{self.inline} {result} {name}({parameters}) {{ {body} }}")
         return name
 
@@ -74,7 +80,7 @@ class ScalarC(GpuPrinter):
         )
 
     def _declaration(self, buffer: Buffer) -> str:
-        space = f"{self.shared} " * (buffer.space is Space.GROUP)
+        space = f"{self.shared} " if buffer.space is Space.SHARED else ""
         array = f"{stored_as(buffer.dtype)} {buffer.name}[{buffer.size}]"
         return f"{space}{array} __attribute__((aligned(16)))"
 
@@ -97,6 +103,9 @@ class ScalarC(GpuPrinter):
         header = self.counted(loop, self.index(loop.start), self.index(loop.stop))
         return [f"#pragma unroll {unroll}", header] if unroll > 1 else [header]
 
+    def has_vector_access(self, access: Access) -> bool:
+        return access.width in (2, 4, 8, 16) and access.buffer.dtype is not DType.Bool
+
     def element(self, access: Access) -> str:
         return f"{access.buffer.name}[{self.index(access.index)}]"
 
@@ -111,11 +120,11 @@ class ScalarC(GpuPrinter):
         if value.lanes > 1 or op is Intrinsic.LANE:
             return self.vector_expression(definition)
         if isinstance(attr, Access):
-            return self.element(attr) + " != 0" * (dtype is DType.Bool)
+            return f"{self.element(attr)} != 0" if dtype is DType.Bool else self.element(attr)
         if isinstance(attr, Index):
             return self.index(attr)
         if isinstance(attr, int):
-            return self.exchange(names[0], dtype, attr) if names else self._literal(attr, dtype)
+            return self.shuffle_xor(names[0], dtype, attr) if names else self._literal(attr, dtype)
         if op is Intrinsic.FMA:
             return f"fma({', '.join(names)})"
         if isinstance(op, Intrinsic):
@@ -133,7 +142,7 @@ class ScalarC(GpuPrinter):
         if not isinstance(number, float):
             return str(number) if abs(number) < 2**31 else f"({held_as(dtype)}){bits:#x}u"
         if math.isfinite(number):
-            return repr(number) + "f" * (dtype is DType.F32)
+            return f"{number!r}f" if dtype is DType.F32 else repr(number)
         return self.reinterpret(f"({held_as(dtype.unsigned)}){bits:#x}u", dtype.unsigned, dtype)
 
     def _cast(self, text: str, source: DType, dtype: DType) -> str:
@@ -150,25 +159,25 @@ class ScalarC(GpuPrinter):
         if dtype is DType.Bool:
             return f"{text} != 0"
         is_narrow = source.is_float and dtype.is_integer and dtype.itemsize < 8
-        return f"({held_as(dtype)}){'(i64)' * is_narrow}{text}"
+        return f"({held_as(dtype)}){'(i64)' if is_narrow else ''}{text}"
 
     def _operation(self, op: Op, dtype: DType, names: list[str]) -> str:
         a, b = names[0], names[-1]
         if op is Op.WHERE:
             return f"{a} ? {names[1]} : {b}"
-        if op in _COMPARISONS or op in _BITWISE:
-            return f"{a} {(_COMPARISONS | _BITWISE)[op]} {b}"
+        if op in COMPARISONS or op in (Op.AND, Op.OR, Op.XOR):
+            return f"{a} {OPERATORS[op]} {b}"
         if op in (Op.MAX, Op.MIN):
-            is_nan = f" || {a} != {a}" * dtype.is_float
+            is_nan = f" || {a} != {a}" if dtype.is_float else ""
             return f"{a} {'>' if op is Op.MAX else '<'} {b}{is_nan} ? {a} : {b}"
         if not dtype.is_float:
             return self._on_integers(op, dtype, a, b)
-        if op in _ARITHMETIC or op is Op.NEG:
-            return f"-{a}" if op is Op.NEG else f"{a} {_ARITHMETIC[op]} {b}"
-        return f"{_LIBRARY_NAMES.get(op, op.name.lower())}({', '.join(names)})"
+        if op in OPERATORS or op is Op.NEG:
+            return f"-{a}" if op is Op.NEG else f"{a} {OPERATORS[op]} {b}"
+        return f"{LIBM_NAMES.get(op, op.name.lower())}({', '.join(names)})"
 
     def _on_integers(self, op: Op, dtype: DType, a: str, b: str) -> str:
-        """Signed overflow is undefined in C, so whatever may wrap is done without a sign."""
+        """Signed overflow is undefined in C, so whatever may wrap is computed unsigned."""
         name, wide = held_as(dtype), "u64" if dtype.itemsize == 8 else "u32"
         negated = f"({name})(0 - ({wide}){{}})".format
         if op is Op.NEG:
@@ -177,7 +186,7 @@ class ScalarC(GpuPrinter):
             return f"{a} < 0 ? {negated(a)} : {a}" if dtype.is_signed else a
         if op in (Op.DIV, Op.REM):
             sign, by_minus_one = ("/", negated("a")) if op is Op.DIV else ("%", "0")
-            special = f"b == -1 ? {by_minus_one} : " * dtype.is_signed
+            special = f"b == -1 ? {by_minus_one} : " if dtype.is_signed else ""
             body = f"return b == 0 ? 0 : {special}a {sign} b;"
             function = self.function(name, f"{op.name.lower()}_{name}", f"{name} a, {name} b", body)
             return f"{function}({a}, {b})"
@@ -186,4 +195,4 @@ class ScalarC(GpuPrinter):
             shifted = f"({name})(({wide}){a} << {b})" if op is Op.SHL else f"{a} >> {b}"
             emptied = f"{a} >> {last}" if op is Op.SHR and dtype.is_signed else "0"
             return f"({held_as(dtype.unsigned)}){b} <= {last} ? {shifted} : {emptied}"
-        return f"({name})(({wide}){a} {_ARITHMETIC[op]} ({wide}){b})"
+        return f"({name})(({wide}){a} {OPERATORS[op]} ({wide}){b})"

@@ -1,4 +1,4 @@
-"""The loop IR as OpenCL C 1.2."""
+"""The loop IR as OpenCL C. It keeps to version 1.2, but for subgroups."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,13 +7,33 @@ from zyxc.backends.gpu.printer import ENTRY_POINT
 from zyxc.backends.gpu.scalar_c import ScalarC, held_as, pointer_to
 from zyxc.graph.dtypes import DType
 from zyxc.graph.ops import Op
-from zyxc.kernel.loops import Access, Barrier, Buffer, Define, Function, Value, walk
+from zyxc.kernel.ir.loops import (
+    Access,
+    Barrier,
+    Buffer,
+    Define,
+    Function,
+    If,
+    Statement,
+    Value,
+    has_barrier,
+    map_bodies,
+)
 
 _TYPES = {"f32": "float", "f64": "double"} | {
     f"{kind}{8 << power}": sign + name
     for kind, sign in (("i", ""), ("u", "u"))
     for power, name in enumerate(("char", "short", "int", "long"))
 }
+SUBGROUP = 16  # threads. Every device of Intel's has this size, and most others have a multiple.
+SHUFFLE = "sub_group_shuffle_xor"
+# OpenCL does not say which threads form a subgroup, so they are numbered by their subgroups.
+_IN_SUBGROUP_ORDER = "get_sub_group_id() * get_max_sub_group_size() + get_sub_group_local_id()"
+_SUBGROUPS = f"""#ifdef cl_intel_required_subgroup_size
+#define SUBGROUPS __attribute__((intel_reqd_sub_group_size({SUBGROUP})))
+#else
+#define SUBGROUPS
+#endif"""
 _PRELUDE = """#pragma OPENCL FP_CONTRACT OFF
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
@@ -30,8 +50,18 @@ _SATURATION = {
 }
 
 
+def _closed(body: list[Statement]) -> list[Statement]:
+    """If a group may skip its last barrier, PoCL takes the branches behind that to be uniform."""
+
+    def inside(statements: list[Statement]) -> list[Statement]:
+        return [map_bodies(x, _closed if isinstance(x, If) else inside) for x in statements]
+
+    return [*inside(body), Barrier()] if has_barrier(*body) else body
+
+
 class OpenCLPrinter(ScalarC):
-    group_index, thread_index = "get_group_id(0)", "get_local_id(0)"
+    # oneAPI's CPU compiler turns tests of a bare thread index into loop bounds, and some wrongly.
+    group_index, thread_index = "get_group_id(0)", "get_local_id(0) & 0xffff"
     inline, shared, prelude = "static inline", "__local", _PRELUDE
 
     def signature(self, arguments: Sequence[Buffer], threads: int) -> str:
@@ -40,10 +70,11 @@ class OpenCLPrinter(ScalarC):
         return f"__kernel {size}\nvoid {ENTRY_POINT}({', '.join(pointers)})"
 
     def kernel(self, function: Function, arguments: Sequence[Buffer], groups: int) -> str:
-        if any(isinstance(each, Barrier) for each in walk(function.body)):
-            # After an early return, PoCL takes branches behind the last barrier to be uniform.
-            function = replace(function, body=[*function.body, Barrier()])
-        return super().kernel(function, arguments, groups)
+        source = super().kernel(replace(function, body=_closed(function.body)), arguments, groups)
+        if SHUFFLE not in source:
+            return source
+        self.support["subgroups"] = _SUBGROUPS
+        return "SUBGROUPS " + source.replace(self.thread_index, _IN_SUBGROUP_ORDER)
 
     def type(self, value: Value) -> str:
         name = held_as(value.dtype)
@@ -69,9 +100,6 @@ class OpenCLPrinter(ScalarC):
         body = "u16 bits; vstore_half_rte(x, 0, (half *)&bits); return bits;"
         return f"{self.function('u16', 'to_f16', 'f32 x', body)}({text})"
 
-    def moves_whole(self, access: Access) -> bool:
-        return access.width in (2, 4, 8, 16) and access.buffer.dtype is not DType.Bool
-
     def vector_expression(self, definition: Define) -> str:
         value, _, operands, attr = definition
         names = [self.name(operand) for operand in operands]
@@ -84,5 +112,6 @@ class OpenCLPrinter(ScalarC):
     def vector_store(self, access: Access, value: Value) -> str:
         return f"vstore{access.width}({self.name(value)}, 0, &{self.element(access)})"
 
-    def exchange(self, text: str, dtype: DType, distance: int) -> str:
-        raise AssertionError("OpenCL does not say which threads form a subgroup, so none is used")
+    def shuffle_xor(self, text: str, dtype: DType, distance: int) -> str:
+        widened = "(i32)" if dtype.itemsize < 4 else ""
+        return f"({held_as(dtype)}){SHUFFLE}({widened}{text}, {distance})"

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from zyxc.backends.gpu.printer import ENTRY_POINT, GpuPrinter
 from zyxc.backends.protocol import CompileError
 from zyxc.backends.wgpu import library
-from zyxc.backends.wgpu.abilities import Abilities
+from zyxc.backends.wgpu.capabilities import Capabilities
 from zyxc.backends.wgpu.scalars import Scalars
 from zyxc.backends.wgpu.storage import WORD_BYTES, Storage
 from zyxc.graph.dtypes import DType
 from zyxc.graph.ops import Op
-from zyxc.kernel.index import Index, ceil_div
-from zyxc.kernel.loops import (
+from zyxc.kernel.ir.index import Index, ceil_div
+from zyxc.kernel.ir.loops import (
     Access,
     Bind,
     Buffer,
@@ -25,30 +25,30 @@ from zyxc.kernel.loops import (
     Value,
 )
 
-_PLACES = "@builtin(workgroup_id) place: vec3u, @builtin(local_invocation_index) thread: u32"
+_BUILTINS = "@builtin(workgroup_id) place: vec3u, @builtin(local_invocation_index) thread: u32"
 
 
 class WgslPrinter(GpuPrinter):
     group_index, thread_index = "group", "thread"
     _storage: Storage
 
-    def __init__(self, abilities: Abilities) -> None:
+    def __init__(self, capabilities: Capabilities) -> None:
         super().__init__()
-        self._abilities = abilities
-        self._scalars = Scalars(abilities.has_i64)
+        self._capabilities = capabilities
+        self._scalars = Scalars(capabilities.has_i64)
 
     def grid(self, groups: int) -> tuple[int, ...]:
-        rows = ceil_div(groups, self._abilities.groups_across)
+        rows = ceil_div(groups, self._capabilities.groups_across)
         return (ceil_div(groups, rows), rows) if rows > 1 else (groups,)
 
-    def moves_whole(self, access: Access) -> bool:
+    def has_vector_access(self, access: Access) -> bool:
         itemsize = access.buffer.dtype.itemsize
         return access.width in (2, 4) and itemsize <= WORD_BYTES <= access.width * itemsize
 
     def kernel(self, function: Function, arguments: Sequence[Buffer], groups: int) -> str:
         *arguments, _ = arguments
-        self._abilities.require(function, arguments)
-        if self.index_type == "i64" and not self._abilities.has_i64:
+        self._capabilities.require(function, arguments)
+        if self.index_type == "i64" and not self._capabilities.has_i64:
             raise CompileError(
                 "a kernel counts past 2**31, which this WebGPU device cannot; use a smaller batch, "
                 "or another device"
@@ -58,9 +58,9 @@ class WgslPrinter(GpuPrinter):
             *storage.bindings(),
             # As a uniform, it takes none of the few storage bindings.
             f"@group(0) @binding({len(arguments)}) var<uniform> halt: i32;",
-            *storage.arrays(Space.GROUP),
+            *storage.arrays(Space.SHARED),
             f"@compute @workgroup_size({function.threads})",
-            f"fn {ENTRY_POINT}({_PLACES}) {{",
+            f"fn {ENTRY_POINT}({_BUILTINS}) {{",
             f"  let group = place.x + place.y * {self.grid(groups)[0]}u;",
             f"  if halt > 0 || group >= {groups}u {{ return; }}",
             *(f"  {line}" for line in storage.arrays(Space.PRIVATE)),
@@ -85,7 +85,8 @@ class WgslPrinter(GpuPrinter):
         return self.index(index) if self.index_type == "i32" else f"i32({self.index(index)})"
 
     def barrier(self) -> str:
-        return "storageBarrier(); " * self._storage.reads_its_results + "workgroupBarrier()"
+        storage = "storageBarrier(); " if self._storage.reads_its_results else ""
+        return f"{storage}workgroupBarrier()"
 
     def store(self, access: Access, value: Value) -> str:
         return self._storage.store(access, self.name(value))
@@ -107,7 +108,7 @@ class WgslPrinter(GpuPrinter):
                 text = self._scalars.cast(self.name(value), value.dtype, self._index_dtype)
                 yield f"let {self.name(variable)} = {text};"
             case Loop(variable, start, stop, Kind.UNROLLED, body) if not (stop - start).terms:
-                # WGSL cannot ask for this, and wgpu's guards against endless loops hinder it.
+                # WGSL has no unroll pragma, and wgpu's guards against endless loops hinder it.
                 lines = list(self.lines(body))
                 for step in range((stop - start).offset):
                     value_text = f"{self.index_type}({self.index(start + step)})"
@@ -126,7 +127,7 @@ class WgslPrinter(GpuPrinter):
             if op is Intrinsic.LITERAL:
                 return scalars.literal(attr, dtype)
             is_lane = op is Intrinsic.LANE
-            return f"{names[0]}[{attr}]" if is_lane else scalars.exchange(names[0], dtype, attr)
+            return f"{names[0]}[{attr}]" if is_lane else scalars.shuffle_xor(names[0], dtype, attr)
         if op in (Intrinsic.FMA, Intrinsic.PACK):
             return f"{'fma' if op is Intrinsic.FMA else self.type(value)}({', '.join(names)})"
         if isinstance(op, Intrinsic):

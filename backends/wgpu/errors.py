@@ -1,4 +1,4 @@
-"""wgpu's failures as zyxc's."""
+"""Translating wgpu's errors into zyxc's."""
 
 import logging
 import threading
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import wgpu
 
-from zyxc.backends.gpu.driver import OutOfMemory, lost
+from zyxc.backends.gpu.driver import OutOfMemory, device_lost
 from zyxc.errors import BackendError
 
 _calls = threading.local()
@@ -17,12 +17,14 @@ def _is_not_ours(record: logging.LogRecord) -> bool:
     return not getattr(_calls, "depth", 0)
 
 
-# What matters of its log also arrives as an exception. The program's own use of wgpu still logs.
+# Errors in wgpu's log also arrive as exceptions. The program's own use of wgpu still logs.
 wgpu.logger.addFilter(_is_not_ours)
 
 
 @contextmanager
-def reported(invalid: type[BackendError] = BackendError, doing: str = "go on") -> Iterator[None]:
+def translate_errors(
+    invalid: type[BackendError] = BackendError, doing: str = "go on"
+) -> Iterator[None]:
     """Around calls to wgpu. `invalid` is raised for a request that it turns down."""
     _calls.depth = getattr(_calls, "depth", 0) + 1
     try:
@@ -32,7 +34,7 @@ def reported(invalid: type[BackendError] = BackendError, doing: str = "go on") -
     except (wgpu.GPUError, RuntimeError) as error:
         reason = str(error).rpartition("Caused by:")[2].strip()
         if "device is lost" in reason or not isinstance(error, wgpu.GPUError):
-            raise lost("WebGPU", " ".join(reason.split())) from None
+            raise device_lost("WebGPU", " ".join(reason.split())) from None
         kind = OutOfMemory if isinstance(error, wgpu.GPUOutOfMemoryError) else invalid
         raise kind(f"WebGPU could not {doing}: {reason}") from None
     finally:

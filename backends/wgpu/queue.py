@@ -8,9 +8,11 @@ import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native import lib
 
-from zyxc.backends.gpu.driver import MOST_PENDING
+from zyxc.backends.gpu.driver import MAX_PENDING
+from zyxc.graph.dtypes import Array
 
 _STAMPS, _STAMP_BYTES = 2, 16
+_MAX_STAGED_BYTES = 16 << 20
 
 
 class Dispatch(NamedTuple):
@@ -22,7 +24,7 @@ class Dispatch(NamedTuple):
 class Queue:
     def __init__(self, device: wgpu.GPUDevice) -> None:
         self._device = device
-        self._pending = 0
+        self._pending = self._staged_bytes = 0
         self.has_clock = "timestamp-query" in device.features
         if self.has_clock:
             self._stamps = device.create_query_set(type="timestamp", count=_STAMPS)
@@ -32,10 +34,19 @@ class Queue:
 
     def submit(self, encoder: wgpu.GPUCommandEncoder) -> None:
         commands = encoder.finish()
-        if self._pending >= MOST_PENDING:
+        if self._pending >= MAX_PENDING:
             self.wait()
         self._device.queue.submit([commands])
         self._pending += 1
+
+    def write(self, buffer: wgpu.GPUBuffer, offset: int, contents: Array | bytes) -> None:
+        """wgpu keeps a copy of each write until work that was submitted after it has ended."""
+        self._device.queue.write_buffer(buffer, offset, contents)
+        self._staged_bytes += len(contents)
+        if self._staged_bytes >= _MAX_STAGED_BYTES:
+            self._staged_bytes = 0
+            self.submit(self._device.create_command_encoder())
+            self.wait()
 
     def wait(self) -> None:
         self._device.queue.on_submitted_work_done_sync()

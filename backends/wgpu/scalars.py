@@ -6,11 +6,10 @@ A narrower integer is held in a word, and F16 and BF16 as their bits. An operand
 import math
 from collections.abc import Sequence
 
+from zyxc.backends.printer import OPERATORS
 from zyxc.graph.dtypes import DType, from_bits
 from zyxc.graph.ops import COMPARISONS, Op
 
-_OPERATORS = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.AND: "&", Op.OR: "|", Op.XOR: "^"}
-_OPERATORS |= {Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
 _PAIR = "vec2u"
 _SMALLEST_NORMAL = 2.0**-126
 
@@ -86,14 +85,14 @@ class Scalars:
         dtype = (DType.I64 if source.is_signed else DType.U64) if to_wide else _word(source)
         if self._has_i64:
             # Mesa 22 miscompiles comparing a constant with what it knows to be a widened integer.
-            hidden = f" + {self.type(dtype)}(halt)" * to_wide
+            hidden = f" + {self.type(dtype)}(halt)" if to_wide else ""
             return f"({self.type(dtype)}({text}){hidden})", dtype
         if not to_wide:
             return f"{text}.x", DType.U32
         return f"{_PAIR}(u32({text}), {f'u32({text} >> 31u)' if source.is_signed else '0u'})", dtype
 
-    def exchange(self, name: str, dtype: DType, distance: int) -> str:
-        """Only words can be relied on to move within a subgroup."""
+    def shuffle_xor(self, name: str, dtype: DType, distance: int) -> str:
+        """Only 32-bit words can be relied on to shuffle."""
         moved = f"subgroupShuffleXor({{}}, {distance}u)".format
         if dtype is DType.Bool:
             return f"{moved(f'u32({name})')} != 0u"
@@ -118,19 +117,18 @@ class Scalars:
     def _on_floats(self, op: Op, dtype: DType, names: Sequence[str]) -> str:
         a, b = names[0], names[-1]
         if op in (Op.ADD, Op.MUL):
-            return self._hidden(f"{a} {_OPERATORS[op]} {b}", dtype)
+            return self._hidden(f"{a} {OPERATORS[op]} {b}", dtype)
         if op in (Op.SUB, Op.DIV):  # The two may be one value, which would cancel.
-            sign = _OPERATORS.get(op, "/")
-            return self._hidden(f"{a} {sign} {self._hidden(b, dtype)}", dtype)
+            return self._hidden(f"{a} {OPERATORS[op]} {self._hidden(b, dtype)}", dtype)
         call = f"{op.name.lower()}_{self.type(dtype)}({', '.join(names)})"
         return call if op in COMPARISONS or op in (Op.MAX, Op.MIN) else self._hidden(call, dtype)
 
     def _on_integers(self, op: Op, dtype: DType, names: Sequence[str]) -> str:
         a, b, zero = names[0], names[-1], f"{self.type(dtype)}()"
         if op in (Op.ADD, Op.SUB, Op.MUL):
-            return self._wrapped(f"{a} {_OPERATORS[op]} {b}", dtype)
-        if op in _OPERATORS:
-            return f"{a} {_OPERATORS[op]} {b}"
+            return self._wrapped(f"{a} {OPERATORS[op]} {b}", dtype)
+        if op in OPERATORS and op is not Op.DIV:
+            return f"{a} {OPERATORS[op]} {b}"
         if op in (Op.SHL, Op.SHR):
             return self._shifted(op, dtype, a, b)
         if op in (Op.DIV, Op.REM):
@@ -153,12 +151,12 @@ class Scalars:
     def _on_pairs(self, op: Op, dtype: DType, names: Sequence[str]) -> str:
         a, b, suffix = names[0], names[-1], self._suffix(dtype)
         if op in (Op.AND, Op.OR, Op.XOR):
-            return f"{a} {_OPERATORS[op]} {b}"
+            return f"{a} {OPERATORS[op]} {b}"
         if op in (Op.EQ, Op.NE):
-            return f"{'!' * (op is Op.NE)}all({a} == {b})"
+            return f"{'!' if op is Op.NE else ''}all({a} == {b})"
         if op is Op.LE:
             return f"!lt_{suffix}({b}, {a})"
         if op in (Op.MAX, Op.MIN):
-            return f"select({a}, {b}, {'!' * (op is Op.MIN)}lt_{suffix}({a}, {b}))"
+            return f"select({a}, {b}, {'!' if op is Op.MIN else ''}lt_{suffix}({a}, {b}))"
         ignores_sign = op in (Op.NEG, Op.ADD, Op.SUB, Op.MUL, Op.SHL)
         return f"{op.name.lower()}_{'pair' if ignores_sign else suffix}({', '.join(names)})"

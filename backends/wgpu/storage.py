@@ -1,12 +1,12 @@
-"""Buffers in WGSL: declaring them, and moving their elements."""
+"""Buffers in WGSL: declaring them, and loading and storing their elements."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from zyxc.backends.wgpu.scalars import Scalars
 from zyxc.graph.dtypes import DType
-from zyxc.kernel.index import Index
-from zyxc.kernel.loops import Access, Buffer, Define, Function, Space, Store, walk
+from zyxc.kernel.ir.index import Index
+from zyxc.kernel.ir.loops import Access, Buffer, Define, Function, Space, Store, walk
 
 WORD_BYTES = 4
 
@@ -15,7 +15,7 @@ def written_bindings(source: str) -> list[int]:
     return list(map(int, re.findall(r"@binding\((\d+)\) var<storage, read_write>", source)))
 
 
-def merged(source: str, written_as: Mapping[int, int]) -> str:
+def merge_aliases(source: str, written_as: Mapping[int, int]) -> str:
     """A kernel in which some inputs are read through the outputs that overwrite them.
 
     WebGPU does not allow a buffer that is written to be bound a second time.
@@ -58,7 +58,7 @@ class Storage:
         self.reads_its_results = bool(loaded & self._written & {*arguments})
 
     def _kind(self, buffer: Buffer) -> object:
-        """Arguments that could be `merged` must be declared alike."""
+        """Arguments that may alias must have the same declaration; see `merge_aliases`."""
         return buffer if buffer in self._locals else (buffer.dtype, buffer.size)
 
     def _is_packed(self, buffer: Buffer) -> bool:
@@ -87,7 +87,7 @@ class Storage:
 
     def arrays(self, space: Space) -> Iterator[str]:
         for buffer in (each for each in self._locals if each.space is space):
-            lanes, scope = self._lanes(buffer), "<workgroup>" * (space is Space.GROUP)
+            lanes, scope = self._lanes(buffer), "<workgroup>" if space is Space.SHARED else ""
             array = f"array<{self.type(buffer.dtype, lanes)}, {max(1, buffer.size // lanes)}>"
             yield f"var{scope} {self._names[buffer]}: {array};"
 

@@ -14,6 +14,7 @@ MODULES = {
     "torch.compile": "with_torch",
     "jax": "with_jax",
     "onnxruntime": "with_onnxruntime",
+    "openvino": "with_openvino",
     "tinygrad": "with_tinygrad",
 }
 PEERS = [name for name in MODULES if name != "zyxc"]
@@ -21,6 +22,8 @@ PEERS = [name for name in MODULES if name != "zyxc"]
 VARIANTS = [
     f"zyxc:{name}" for name in ("default", "warm", "untuned", "greedy", "unfused", "realize")
 ]
+# zyxc in fast math, with no search for repeated blocks, and with no rules but those of fusion.
+VARIANTS += ["zyxc:fast", "zyxc:flat", "zyxc:no-rules"]
 # zyxc in low precision, and how far its results may be from F32's, as a share of their length.
 LOW_PRECISION = {"zyxc:bf16": 0.02, "zyxc:f16": 0.003, "zyxc:int8": 0.1}
 VARIANTS += LOW_PRECISION
@@ -28,6 +31,14 @@ MODULES |= dict.fromkeys(VARIANTS, "with_zyxc_variants")
 # PyTorch's model and optimizer under torch.compile(backend="zyxc").
 VARIANTS.append("zyxc:torch.compile")
 MODULES["zyxc:torch.compile"] = "with_torch"
+# zyxc with Python's loops in place of `scan`, and another checkout of zyxc, which gets those too.
+VARIANTS.append("zyxc:unrolled")
+RELEASE = "zyxc:release"
+MODULES |= dict.fromkeys(["zyxc:unrolled", RELEASE], "with_zyxc")
+# These compile every step of a loop.
+UNROLLING = ("torch.compile", "tinygrad", "zyxc:torch.compile", "zyxc:unrolled", RELEASE)
+_MOST_UNROLLED_STEPS = 100
+FROM_ONNX = ("onnxruntime", "openvino")
 GPU_PEERS = ["torch", "torch.nn.LSTM", "torch.compile"]
 DEFAULT_PEERS = [name for name in PEERS if name != "tinygrad"]
 
@@ -45,6 +56,8 @@ class Entry:
     folder: str = ""  # holds the weights, and receives the first results
     device: str = "c"  # zyxc's. With any other, PyTorch uses its GPU too.
     is_emulated: bool = False  # The device is really the CPU, so that is where PyTorch stays.
+    precision: str | None = None  # for all contenders; PyTorch's is autocast
+    release: str | None = None  # the checkout whose zyxc package RELEASE imports
 
 
 def framework_of(contender):
@@ -60,4 +73,14 @@ def takes_part(contender, problem):
         return not problem.trains and bool(problem.sketch()[0])
     if contender == "torch.nn.LSTM":
         return problem.name == "lstm"
-    return contender != "onnxruntime" or not problem.trains
+    if contender == "zyxc:unrolled":
+        return hasattr(problem.size, "steps")
+    return contender not in FROM_ONNX or not problem.trains
+
+
+def skip_reason(contender, problem):
+    """Why a contender that could run `problem` is not asked to, if it is not."""
+    steps = getattr(problem.size, "steps", 0)
+    if contender in UNROLLING and steps > _MOST_UNROLLED_STEPS:
+        return f"it would unroll and compile all {steps} steps"
+    return None

@@ -6,28 +6,38 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bench.layers import Layers
+from bench.layers import Layers, Scanning
 from bench.workloads import LEARNING_RATE
 
 
-class JaxLayers(Layers):
+class JaxLayers(Scanning, Layers):
     """Images are channels-last, and a weight's output axis is its last."""
 
-    def linear(self, name, x, width):
-        weight, bias = self.pair(name)
-        return (x.reshape(-1, x.shape[-1]) @ weight + bias).reshape(*x.shape[:-1], width)
+    def linear(self, name, x, width, bias=True):
+        weight, shift = self.pair(name, bias)
+        y = x.reshape(-1, x.shape[-1]) @ weight
+        return (y + shift if bias else y).reshape(*x.shape[:-1], width)
 
-    def convolution(self, name, x, channels, kernel, stride=1):
-        weight, bias = self.pair(name)
+    def convolution(self, name, x, channels, kernel, stride=1, groups=1, bias=True):
+        weight, shift = self.pair(name, bias)
         padding = [(kernel // 2, kernel // 2)] * 2
         axes = ("NHWC", "HWIO", "NHWC")
-        return bias + jax.lax.conv_general_dilated(
-            x, weight, (stride, stride), padding, dimension_numbers=axes
+        y = jax.lax.conv_general_dilated(
+            x, weight, (stride, stride), padding, dimension_numbers=axes, feature_group_count=groups
         )
+        return y + shift if bias else y
 
     def norm(self, name, x):
         weight, bias = self.pair(name)
         return jax.nn.standardize(x, epsilon=1e-5) * weight + bias
+
+    def rms_norm(self, name, x):
+        scale = jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5)
+        return x * scale * self.weights[f"{name}_weight"]
+
+    def batch_norm(self, name, x):
+        weight, bias = self.pair(name)
+        return jax.nn.standardize(x, (0, 1, 2), epsilon=1e-5) * weight + bias
 
     def embedding(self, name, tokens, rows, width):
         return self.weights[name][tokens]
@@ -35,14 +45,6 @@ class JaxLayers(Layers):
     def attention(self, query, key, value, heads, causal):
         split = (x.reshape(*x.shape[:2], heads, -1) for x in (query, key, value))
         return jax.nn.dot_product_attention(*split, is_causal=causal).reshape(query.shape)
-
-    def lstm(self, x, width):
-        projected = self.linear("input", x.swapaxes(0, 1), 4 * width)
-        start = self.zeros(len(x), width)
-        (hidden, _), _ = jax.lax.scan(
-            lambda state, row: (self.lstm_cell(row, *state), None), (start, start), projected
-        )
-        return hidden
 
     def max_pool(self, x, kernel, stride, padding=0):
         pads = [(0, 0), (padding, padding), (padding, padding), (0, 0)]
@@ -58,13 +60,19 @@ class JaxLayers(Layers):
     def split(self, x, count):
         return jnp.split(x, count, axis=-1)
 
+    def concatenate(self, *parts):
+        return jnp.concatenate(parts, axis=-1)
+
     def zeros(self, *shape):
         return jnp.zeros(shape)
 
     def cross_entropy(self, logits, labels):
         return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], axis=1).mean()
 
+    scan = staticmethod(jax.lax.scan)
     relu = staticmethod(jax.nn.relu)
+    relu6 = staticmethod(jax.nn.relu6)
+    silu = staticmethod(jax.nn.silu)
     gelu = staticmethod(functools.partial(jax.nn.gelu, approximate=False))
     sigmoid = staticmethod(jax.nn.sigmoid)
     tanh = staticmethod(jnp.tanh)

@@ -9,16 +9,24 @@ from bench.workloads import LEARNING_RATE
 
 
 class TinygradLayers(TorchLikeLayers):
-    def linear(self, name, x, width):
-        weight, bias = self.pair(name)
+    def linear(self, name, x, width, bias=True):
+        weight, bias = self.pair(name, bias)
         return x.linear(weight.T, bias)
 
-    def convolution(self, name, x, channels, kernel, stride=1):
-        return x.conv2d(*self.pair(name), stride=stride, padding=kernel // 2)
+    def convolution(self, name, x, channels, kernel, stride=1, groups=1, bias=True):
+        return x.conv2d(*self.pair(name, bias), groups=groups, stride=stride, padding=kernel // 2)
 
     def norm(self, name, x):
         weight, bias = self.pair(name)
         return x.layernorm() * weight + bias
+
+    def rms_norm(self, name, x):
+        scale = (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt()
+        return x * scale * self.weights[f"{name}_weight"]
+
+    def batch_norm(self, name, x):
+        mean, variance = x.mean((0, 2, 3)), x.var((0, 2, 3), correction=0)
+        return x.batchnorm(*self.pair(name), mean, (variance + 1e-5).rsqrt())
 
     def embedding(self, name, tokens, rows, width):
         return self.weights[name][tokens]
@@ -33,6 +41,9 @@ class TinygradLayers(TorchLikeLayers):
     def max_pool(self, x, kernel, stride, padding=0):
         return x.max_pool2d(kernel, stride=stride, padding=padding)
 
+    def concatenate(self, *parts):
+        return Tensor.cat(*parts, dim=-1)
+
     def zeros(self, *shape):
         return Tensor.zeros(*shape)
 
@@ -40,6 +51,8 @@ class TinygradLayers(TorchLikeLayers):
         return x.gelu(approximate="none")
 
     relu = staticmethod(Tensor.relu)
+    relu6 = staticmethod(Tensor.relu6)
+    silu = staticmethod(Tensor.silu)
     sigmoid = staticmethod(Tensor.sigmoid)
     tanh = staticmethod(Tensor.tanh)
     cross_entropy = staticmethod(Tensor.cross_entropy)

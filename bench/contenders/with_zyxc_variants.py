@@ -8,8 +8,9 @@ from bench.contenders import with_zyxc
 from bench.workloads import LEARNING_RATE
 from zyxc import Tape, Tensor, optim, quantize
 from zyxc.egraph import rule_names
-from zyxc.plan.extraction import Extraction
-from zyxc.plan.registry import in_force
+from zyxc.plan.extract.integer_program import Extraction
+from zyxc.plan.fusion.rules import FUSION_RULES
+from zyxc.plan.patterns.registry import active_patterns
 
 
 def prepare(entry, problem, weights, batches):
@@ -17,8 +18,14 @@ def prepare(entry, problem, weights, batches):
     if variant == "realize":
         return _tracing_every_step(problem, weights, batches)
     if variant in ("bf16", "f16"):
-        frozen = with_zyxc.freeze(entry, problem, weights, batches[0], precision=variant)
-        return with_zyxc.replaying(frozen, problem, batches)
+        return with_zyxc.prepare(entry, problem, weights, batches, precision=variant)
+    if variant == "fast":
+        return with_zyxc.prepare(entry, problem, weights, batches, math="fast")
+    if variant in ("flat", "no-rules"):
+        rewrites = [name for name in rule_names() if not name.startswith("fuse-")]
+        names = ["repeated-blocks"] if variant == "flat" else rewrites
+        entry = replace(entry, disable=[*entry.disable, *names])
+        return with_zyxc.prepare(entry, problem, weights, batches)
     if variant == "int8":
         return with_zyxc.replaying(
             _quantized(entry, problem, weights, batches[0]), problem, batches
@@ -29,7 +36,7 @@ def prepare(entry, problem, weights, batches):
         return with_zyxc.prepare(replace(entry, tune=0), problem, weights, batches)
     # A view is only index arithmetic, so even unfused kernels read through one.
     kept = "fuse-view" if variant == "unfused" else "fuse-"
-    names = {*rule_names(), *(pattern.name for pattern in in_force())}
+    names = {*rule_names(), *FUSION_RULES, *(pattern.name for pattern in active_patterns())}
     entry = replace(entry, tune=0, disable=[name for name in names if not name.startswith(kept)])
     with mock.patch.object(Extraction, "best", lambda extraction, *_: extraction.greedy()):
         return with_zyxc.prepare(entry, problem, weights, batches)

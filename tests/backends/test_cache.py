@@ -2,11 +2,14 @@
 
 import errno
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pytest
 
+from tests import processes
 from zyxc import BackendError, SettingError, ZyxcWarning, settings
 from zyxc.backends import cache
 from zyxc.backends.cache import Cache
@@ -68,14 +71,64 @@ def test_what_others_could_have_changed_is_made_again(tmp_path, opened, monkeypa
     assert binaries.read("key") == b"ours"
 
 
-def test_a_full_disk_is_named(tmp_path, monkeypatch):
-    def fail(*_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+def fill(monkeypatch, folder):
+    def write_bytes(path, contents):
+        if path.is_relative_to(folder):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return original(path, contents)
 
-    monkeypatch.setattr(Path, "write_bytes", fail)
-    with pytest.raises(BackendError, match="No space left on device; free some space"):
+    original = Path.write_bytes
+    monkeypatch.setattr(Path, "write_bytes", write_bytes)
+
+
+def test_a_disk_that_fills_up_is_reported_once_and_still_read(tmp_path, monkeypatch):
+    plans = Cache(tmp_path, "plans")
+    plans.write("early", b"kept")
+    fill(monkeypatch, tmp_path)
+    with pytest.warns(ZyxcWarning, match="No space left on device.*set ZYXC_CACHE") as caught:
+        plans.write("late", b"contents")
+        Cache(tmp_path, "binaries").write("later", b"")
+    assert len(caught) == len(cache.entries(tmp_path)) == 1
+    assert (plans.read("early"), plans.read("late")) == (b"kept", b"contents")
+
+
+def test_with_no_room_anywhere_both_folders_are_named(tmp_path, monkeypatch):
+    fill(monkeypatch, "/")
+    with pytest.warns(ZyxcWarning), pytest.raises(BackendError, match="ZYXC_CACHE and TMPDIR"):
         Cache(tmp_path, "plans").write("key", b"contents")
-    assert cache.entries(tmp_path) == []
+
+
+WORK = """
+    import json, os, warnings
+    import numpy as np
+    import zyxc
+    from zyxc import Tensor
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        zyxc.save_weights(os.environ["SAVED"], {"w": Tensor(np.ones((5, 1 << 20), "f")) * 2 + 1})
+        sums = [zyxc.jit(lambda x: (x * n).sum(), tune=0.5)(Tensor.ones(99)).item() for n in (2, 3)]
+    saved = float(zyxc.load_weights(os.environ["SAVED"])["w"].numpy().max())
+    print(json.dumps([saved, sums, [str(each.message) for each in caught]]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs LD_PRELOAD")
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("WRITE_ERROR=ENOSPC", "No space left"),
+        ("LOCK_ERROR=ENOLCK", "no locks"),
+        ("LOCK_ERROR=ENOSYS", "no locks"),
+    ],
+)
+def test_work_goes_on_without_a_file_system_that_fails(tmp_path, empty_cache, fault, cause):
+    source, library = Path(__file__).with_name("failing_disk.c"), tmp_path / "failing_disk.so"
+    flags = "-shared", "-fPIC", f"-D{fault}", f'-DFOLDER="{empty_cache}"'
+    subprocess.run(["cc", *flags, source, "-o", library, "-ldl"], check=True)
+    saved, sums, warned = processes.run(WORK, LD_PRELOAD=str(library), SAVED=str(tmp_path / "w"))
+    assert (saved, sums) == (3, [198, 297])
+    assert len(warned) == 1 and cause in warned[0]
 
 
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-1], lambda b: b"x" + b[1:]])

@@ -4,9 +4,10 @@ import torch
 
 from bench import __main__ as command
 from bench import report
-from bench.contenders import Entry, framework_of
+from bench.contenders import RELEASE, Entry, framework_of
 from bench.race import Outcome, Timing, Worker, disagreements, race
 from bench.workloads import WORKLOADS, Problem
+from zyxc.plan.tiering import Tiers
 
 
 def first_results(contender, problem):
@@ -18,15 +19,63 @@ def first_results(contender, problem):
         return np.array([np.array(step(batches[at])) for at in (0, 0, 1)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "name"),
-    [("zyxc", "cnn"), ("zyxc", "gpt"), ("zyxc", "resnet50"), ("zyxc:torch.compile", "mlp")],
+    [
+        *(("zyxc", name) for name in ("cnn", "gpt", "resnet50")),
+        *((f"zyxc:{name}", "mlp") for name in ("torch.compile", "fast", "flat", "no-rules")),
+    ],
 )
 def test_zyxc_and_pytorch_run_the_same_model(ours, name):
     results = {each: first_results(each, Problem(name, "tiny")) for each in (ours, "torch")}
     assert disagreements(results) == {}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ours", "name"),
+    [
+        *(("zyxc", name) for name in ("lstm", "lm", "ode", "mobilenet", "mobilenet-training")),
+        ("zyxc:unrolled", "lstm"),
+    ],
+)
+def test_the_same_without_compiling(ours, name, monkeypatch):
+    monkeypatch.setenv("ZYXC_BACKEND", "reference")
+    test_zyxc_and_pytorch_run_the_same_model(ours, name)
+
+
+@pytest.mark.slow
+def test_tracing_every_step_leaves_numpy_before_the_timing_starts(monkeypatch):
+    problem = Problem("mlp", "tiny")
+    first_results("zyxc:realize", problem)
+    monkeypatch.setattr(Tiers, "should_compile", lambda *_: pytest.fail("it has no plan yet"))
+    first_results("zyxc:realize", problem)
+
+
+def test_a_long_loop_is_not_unrolled(monkeypatch):
+    started = []
+    monkeypatch.setattr("bench.race.compete", lambda _, __, names, *___: started.extend(names))
+    outcome = race(Entry("zyxc", "ode", "standard", 1), ["torch", "torch.compile", "jax"], 1, 0)
+    assert started == ["zyxc", "torch", "jax"]
+    assert "skipped ode, torch.compile: it would unroll" in report.table([outcome], peak_flops=1)
+
+
+def test_the_release_is_imported_from_its_own_folder(tmp_path):
+    (tmp_path / "zyxc").mkdir()
+    (tmp_path / "zyxc/__init__.py").write_text("raise SystemExit('the other checkout')")
+    outcome = race(Entry(RELEASE, "mlp", "tiny", 1, release=str(tmp_path)), [], 1, 0)
+    assert outcome.failures == {RELEASE: "the other checkout"}
+
+
+def test_a_release_needs_a_package(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["bench", "--release", str(tmp_path)])
+    with pytest.raises(SystemExit):
+        command._parse()
+    assert "no zyxc package" in capsys.readouterr().err
+
+
+@pytest.mark.slow
 def test_contenders_agree_and_take_turns_in_one_order(monkeypatch):
     turns, time = [], Worker.time
     monkeypatch.setattr(Worker, "time", lambda *given: turns.append(given[0]) or time(*given))
@@ -51,6 +100,7 @@ def test_wrong_results_are_noticed(wrong):
     assert list(disagreements(results)) == ["zyxc"]
 
 
+@pytest.mark.slow
 def test_low_precision_is_checked_against_full_and_timed():
     variants = ["zyxc:bf16", "zyxc:int8"]
     outcome = race(Entry("zyxc", "bert", "tiny", threads=1, tune=0), variants, 1, 0)
@@ -90,7 +140,14 @@ def test_speed_is_against_the_fastest_peer():
 
 @pytest.mark.parametrize(
     ("name", "gigaflops"),
-    [("mlp", 0.0262), ("cnn", 1.46), ("lstm", 0.537), ("gpt", 5.84), ("resnet50", 8.18)],
+    [
+        ("mlp", 0.0262),
+        ("cnn", 1.46),
+        ("lstm", 0.537),
+        ("gpt", 5.84),
+        ("resnet50", 8.18),
+        ("mobilenet", 0.602),
+    ],
 )
 def test_work_is_counted(name, gigaflops):
     assert Problem(name, "standard").sketch()[1] == pytest.approx(gigaflops * 1e9, rel=0.005)

@@ -9,7 +9,7 @@ import termios
 import pytest
 
 from tests.cli.stripes import write_stripes
-from zyxc.cli.dashboard import sparkline
+from zyxc.cli.train.dashboard import sparkline
 
 HIDE_CURSOR, SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
 

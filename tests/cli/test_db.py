@@ -18,7 +18,6 @@ from zyxc import settings
 from zyxc.autotune_db import Device, Store, exchange
 from zyxc.autotune_db import store as store_module
 from zyxc.backends.devices import backend_for
-from zyxc.cli import db
 
 RECORDS = [*SAMPLE, SEARCH]
 # Every release must read it.
@@ -79,24 +78,31 @@ def changed(**fields):
     [
         (changed()[:-9], "it is not JSON"),
         (b"[" * 100_000, "it is not JSON"),
-        (b"[1]", "it is a list, but must be an object"),
-        (b"{}", "format is missing"),
-        (b"\xff\xfe", "it is not UTF-8 text"),
-        (changed(format=99), "a record of format 99"),
-        (changed(schedule={"unroll": "4); evil("}), 'schedule.unroll is "4); evil("'),
-        (changed(schedule={"unroll": True}), "schedule.unroll is true"),
-        (changed(seconds=0), "seconds is 0"),
-        (changed(seconds=float("nan")), "seconds is NaN"),
-        (changed(verdict="hung"), "seconds is 2e-06, but must be null"),
-        (changed(verdict="fine"), 'verdict is "fine", but must be one of "ok"'),
-        (changed(origin="\ud800"), "but must be text"),
+        (b"[1]", "Expected `object`, got `array`"),
+        (b"{}", "missing required field `format`"),
+        (changed().replace(b'"identity"', b'"name"'), "missing required field `identity`"),
+        (changed(format=2), "missing required field `code`"),
+        (b"\xff\xfe", "this is not UTF-8 text"),
+        (changed(format=99, kind="new"), "a record of format 99"),
+        (changed(schedule={"unroll": "4); evil("}), "got `str` - at `$.schedule[...]`"),
+        (changed(schedule={"unroll": True}), "got `bool` - at `$.schedule[...]`"),
+        (changed(schedule={"unroll": 2**63}), "<= 9223372036854775807 - at `$.schedule[...]`"),
+        (changed(seconds=0), "> 0.0 - at `$.seconds`"),
+        (changed(seconds=float("nan")), "at `$.seconds`"),
+        (changed(finished=float("inf")), "at `$.finished`"),
+        (changed(verdict="hung"), "`seconds` must be a number if the verdict"),
+        (changed(seconds=None), "`seconds` must be a number if the verdict"),
+        (changed(verdict="fine"), "value 'fine' - at `$.verdict`"),
+        (changed(verdict="long\n" * 1000), "at `$.verdict`"),
+        (changed(origin="\ud800"), "at `$.origin`"),
+        (changed(verdict="\ud800"), "surrogates not allowed"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_line_is_named_and_nothing_is_merged(run, store, tmp_path, line, complaint):
     (bad := tmp_path / "bad.jsonl").write_bytes(changed(identity="z") + b"\r\n\r\n" + line)
     status, _, errors = run("merge", EXPORTED, bad)
-    assert status == 1 and errors.count("\n") == 1
+    assert status == 1 and errors.count("\n") == 1 and len(errors) < 500
     assert "bad.jsonl, line 3: " in errors and complaint in errors
     assert store.everything() == []
 
@@ -121,7 +127,7 @@ def test_a_newer_database_is_refused_by_every_command(run, store, tmp_path):
 
 @pytest.mark.parametrize(
     ("pragma", "complaint"),
-    [("max_page_count = 1", "disk is full; free some"), ("query_only = 1", "cannot write")],
+    [("max_page_count = 1", "disk is full); set ZYXC_CACHE"), ("query_only = 1", "cannot write")],
 )
 def test_a_merge_that_cannot_be_kept_fails(run, store, tmp_path, monkeypatch, pragma, complaint):
     def hindered(uri):
@@ -139,7 +145,7 @@ def test_a_merge_that_cannot_be_kept_fails(run, store, tmp_path, monkeypatch, pr
 
 
 def test_the_list_shows_times_and_gains_and_keeps_text_as_text(run, store):
-    kernel = SAMPLE[0].kernel._replace(key="1-odd", description="[bold]\x1b[2J")
+    kernel = dataclasses.replace(SAMPLE[0].kernel, key="1-odd", description="[bold]\x1b[2J")
     store.add([*RECORDS, dataclasses.replace(SAMPLE[0], kernel=kernel, identity="z")])
     lines = [" ".join(line.split()) for line in run("list")[1].splitlines()]
     assert f"c: {DEVICE.description} [f00d, seeds only]: 4 trials and 1 search" in lines
@@ -150,11 +156,17 @@ def test_the_list_shows_times_and_gains_and_keeps_text_as_text(run, store):
     assert "1 more" in run("list", "--limit", 1)[1]
 
 
-def test_prune_removes_only_what_it_is_asked_to(run, store, monkeypatch):
-    def trial(identity, key, device=DEVICE, days=0):
-        kernel, then = SAMPLE[0].kernel._replace(key=key), time.time() - days * 86400
+def test_the_list_does_not_show_the_time_of_code_that_has_been_replaced(run, store):
+    again = dataclasses.replace(SAMPLE[2], seconds=5e-6, finished=9.0, identity="z", code="new")
+    store.add([*SAMPLE, again])
+    assert run("list")[1].split()[-5:-1] == ["3", "0", "5.0", "us"]
+
+
+def test_prune_removes_only_what_it_is_asked_to(run, store):
+    def trial(identity, key, device=DEVICE, days=0, code=""):
+        kernel, then = dataclasses.replace(SAMPLE[0].kernel, key=key), time.time() - days * 86400
         return dataclasses.replace(
-            SAMPLE[0], kernel=kernel, device=device, finished=then, identity=identity
+            SAMPLE[0], kernel=kernel, device=device, finished=then, identity=identity, code=code
         )
 
     def left_after(*options):
@@ -162,8 +174,8 @@ def test_prune_removes_only_what_it_is_asked_to(run, store, monkeypatch):
         return "".join(sorted(record.identity for record in store.everything()))
 
     here = Device(backend_for("c", settings.current()).fingerprint, "c", "")
-    monkeypatch.setattr(db, "GENERATOR_VERSION", 5)
-    store.add([trial("a", "4-x"), trial("b", "5-x", days=9), trial("c", "6-x")])
+    store.add([trial("a", "x", days=1, code="old"), trial("c", "x", code="new")])
+    store.add([trial("b", "y", days=9)])
     store.add([trial("d", "pattern-x", here, days=9), trial("e", "pattern-x", here)])
     assert left_after("--dry-run", "--older-than", 0) == "abcde"
     assert left_after() == "bcde"

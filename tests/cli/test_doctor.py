@@ -6,18 +6,18 @@ import sys
 
 import pytest
 
-from tests.cli.running import outcome_of
+from tests.cli.running import strict_outcome_of
 from zyxc.backends.c import toolchain
 from zyxc.backends.devices import ON_HOST
-from zyxc.cli import examiner
+from zyxc.cli.doctor import probes
 
 
 @pytest.fixture
-def doctor(capsys, empty_cache, monkeypatch):
-    monkeypatch.setattr(examiner, "BACKENDS", ON_HOST)  # GPUs take seconds each.
+def doctor(capfd, empty_cache, monkeypatch):
+    monkeypatch.setattr(probes, "BACKENDS", ON_HOST)  # GPUs take seconds each.
 
     def doctor(*arguments):
-        code, output, errors = outcome_of(capsys, "doctor", *arguments)
+        code, output, errors = strict_outcome_of(capfd, "doctor", *arguments)
         return code, json.loads(output) if arguments else output, errors
 
     return doctor
@@ -37,6 +37,13 @@ def test_a_sound_machine_passes_and_its_cache_is_left_alone(doctor, empty_cache)
     assert sum(compiler["used"] for compiler in checkup["compilers"]) == 1
     assert checkup["settings"]["cache"] == {"value": str(empty_cache), "origin": "ZYXC_CACHE"}
     assert not empty_cache.exists()
+
+
+def test_plug_ins_load_in_the_worker_that_tries_devices(doctor, monkeypatch):
+    monkeypatch.setattr(probes, "ON_HOST", ())
+    monkeypatch.setattr(probes.Examiner, "devices", lambda _: {"c": ""})
+    code, checkup, errors = doctor("--json")
+    assert (code, errors, checkup["warnings"]) == (0, "", [])
 
 
 def test_the_text_shows_paths_as_they_are(doctor, tmp_path, monkeypatch):
@@ -69,7 +76,7 @@ def test_with_no_compiler_it_says_how_to_get_one(tmp_path):
 
 
 def test_a_gpu_is_checked(doctor, gpu, monkeypatch):
-    monkeypatch.setattr(examiner, "BACKENDS", [gpu])
+    monkeypatch.setattr(probes, "BACKENDS", [gpu])
     code, checkup, _ = doctor("--json")
     found = backends(checkup)[gpu]
     assert (code, found["default"], found["problem"], len(found["devices"])) == (0, True, None, 1)
@@ -87,7 +94,7 @@ def test_a_broken_driver_is_a_finding(doctor, driver, finding, tmp_path, monkeyp
     (tmp_path / "pyopencl.py").write_text(driver)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("ZYXC_BACKEND", "opencl")
-    monkeypatch.setattr(examiner, "BACKENDS", ["opencl", "reference"])
+    monkeypatch.setattr(probes, "BACKENDS", ["opencl", "reference"])
     code, checkup, _ = doctor("--json")
     assert code == 1
     assert finding in checkup["problems"][0]

@@ -17,7 +17,7 @@ def run(capsys):
         ("trian", 2, "trian"),
         ("train --epoch", 2, "--epoch.*zyxc train --help"),
         ("train --model rnn", 2, "'mlp', 'cnn'"),
-        ("train --device tpu", 1, "'tpu'.*wgpu or reference"),
+        ("train --device tpu", 1, "'tpu'.*wgpu, tenstorrent or reference"),
         ("explain", 2, "TARGET"),
         ("explain absent.py", 1, "absent.py"),
         ("explain absent.py --tune nan", 1, "tune is nan"),
@@ -35,6 +35,12 @@ def test_a_compilers_many_lines_become_one(run, monkeypatch, empty_cache):
     code, _, errors = run("train")
     assert code == 1
     assert re.fullmatch("zyxc: error: .*could not compile.*error.*\n", errors)
+
+
+@pytest.mark.parametrize("command", ["train", "doctor", "explain", "tune", "run", "export", "db"])
+def test_each_command_has_its_help(run, command):
+    status, output, errors = run(command, "--help")
+    assert (status, errors) == (0, "") and f"zyxc {command}" in output
 
 
 def test_no_arguments_give_the_help(run):

@@ -6,15 +6,15 @@ import sys
 import numpy as np
 import pytest
 
-from tests.cli.running import outcome_of
+from tests.cli.running import strict_outcome_of
 from tests.cli.stripes import write_stripes
 from tests.io.idx_files import write
-from zyxc.cli import datasets
+from zyxc.cli.train import datasets
 
 
 @pytest.fixture
-def run(capsys):
-    return functools.partial(outcome_of, capsys, "train")
+def run(capfd):
+    return functools.partial(strict_outcome_of, capfd, "train")
 
 
 def accuracy(output):
@@ -27,6 +27,8 @@ def test_digits_are_learnt_outside_the_checkout(tmp_path):
     assert "4,000 to train, 1,000 held out" in output
     assert "784-128-10" in output
     assert accuracy(output) >= 91
+    last = r"accuracy: .*\nStep time: .*s, against .* (\d+) unfused, untuned kernels \(.*x\)\n$"
+    assert int(re.search(last, output)[1]) > 2 * int(re.search(r"; (\d+) kernels", output)[1])
     assert output.isascii()
     assert "\x1b" not in output
 
@@ -127,7 +129,14 @@ def test_divergence_is_a_failure(run, tmp_path):
 
 @pytest.mark.parametrize(
     ("option", "value"),
-    [("epochs", 0), ("batch-size", -1), ("learning-rate", "nan"), ("tune", -1), ("tune", "nan")],
+    [
+        ("epochs", 0),
+        ("batch-size", -1),
+        ("learning-rate", "nan"),
+        ("tune", -1),
+        ("tune", "nan"),
+        ("math", "quick"),
+    ],
 )
 def test_bad_options_are_refused(run, option, value):
     code, _, errors = run(f"--{option}", value)

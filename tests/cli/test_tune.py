@@ -16,7 +16,7 @@ from unittest import mock
 import pytest
 
 import zyxc
-from tests.cli.running import outcome_of
+from tests.cli.running import outcome_of, strict_outcome_of
 from zyxc import Tape, Tensor, ZyxcWarning, settings
 from zyxc.autotune_db import Search, Store, Trial, Verdict
 from zyxc.backends import cache
@@ -31,7 +31,7 @@ x, weight = Tensor.ones(int(sys.argv[1]), 70), Tensor.ones(70, 45).realize()
 with Tape(x) as tape:
     step = tape.freeze([(x @ weight).relu().sum(1)])
 assert set(step.replay([x])[0].tolist()) == {70 * 45}
-print(step.plan.trials, sorted({"egglog", "optuna"} & sys.modules.keys()))
+print(step.plan.trials, sorted({"_egglog", "optuna"} & sys.modules.keys()))
 print([(kernel.source, kernel.seconds) for kernel in step.plan.kernels], step.plan.seconds)
 """
 # It has so few schedules that its search ends long before any budget does.
@@ -43,10 +43,10 @@ TUNE = [sys.executable, "-m", "zyxc", "tune"]
 
 
 @pytest.fixture
-def run(capsys, monkeypatch):
+def run(capfd, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
-    return functools.partial(outcome_of, capsys)
+    return functools.partial(strict_outcome_of, capfd)
 
 
 @pytest.fixture
@@ -70,32 +70,37 @@ def doubling(size, **options):
 
 
 def test_shipped_records_give_the_tuned_plan_with_no_trials(
-    run, script, empty_cache, tmp_path, monkeypatch
+    run, script, empty_cache, tmp_path, monkeypatch, capfd
 ):
     def new_process():
         return subprocess.check_output([sys.executable, target, "37"], text=True).splitlines()
 
     target = script(PRODUCT)
     monkeypatch.delenv("ZYXC_TUNE")
-    status, output, _ = run("tune", target, "37", "--budget", 3)
+    status, output, errors = outcome_of(capfd, "tune", target, "37", "--budget", 3)
+    assert len(errors.splitlines()) == 2  # what the script prints
     assert status == 0 and "script.py:7: tuning" in output and "gain in all" in output
     summary, plan = new_process()
     assert summary == "0 []"
     assert run("db", "export", tmp_path / "records.jsonl")[0] == 0
     monkeypatch.setenv("ZYXC_CACHE", str(tmp_path / "empty"))
     assert run("db", "merge", tmp_path / "records.jsonl")[0] == 0
-    assert new_process() == ["0 ['egglog']", plan]
+    assert new_process() == ["0 ['_egglog']", plan]
     assert new_process() == ["0 []", plan]
 
 
 def test_a_saved_tape_is_tuned_and_a_second_run_resumes(run, empty_cache, tmp_path):
     doubling(300).save(path := tmp_path / "step.zyxc")
-    assert not zyxc.load(path).plan.measured
+    (untuned,) = zyxc.load(path).plan.kernels
+    assert not untuned.measured
     first, second = (run("tune", path, "--budget", 600)[1] for _ in range(2))
     count = int(re.search(r"After (\d+) trials", first)[1])
     assert count > 1 and "After 0 trials" in second and f" {count}+0 " in second
     plan = zyxc.load(path).plan
-    assert plan.measured and plan.kernels[0].seconds == min(each.seconds for each in records())
+    fastest = min(records(), key=lambda each: each.seconds)
+    # The untuned schedule stays unless the race of whole plans shows a gain.
+    assert plan.measured and plan.kernels[0].schedule in (fastest.schedule, untuned.schedule)
+    assert plan.kernels[0].seconds in [each.seconds for each in records()]
     assert [round(search.effort, -1) for search in records(Search)] == [0, 600, 1200]
 
 
@@ -111,10 +116,11 @@ def test_a_stored_plan_gives_way_to_better_records_only(empty_cache, monkeypatch
 
     tuned = doubling(301, tune=600).plan.kernels[0]
     other = next(trial for trial in records() if trial.schedule != tuned.schedule)
+    fastest = min(trial.seconds for trial in records())
     add(other, seconds=2 * tuned.seconds)
-    add(other, seconds=1e-12, device=other.device._replace(fingerprint="another chip"))
+    add(other, seconds=1e-12, device=dataclasses.replace(other.device, fingerprint="another chip"))
     assert is_stored()
-    add(other, seconds=tuned.seconds / 2)
+    add(other, seconds=fastest / 2)
     assert not is_stored()
     plan = doubling(301).plan
     assert (plan.trials, plan.kernels[0].schedule) == (0, other.schedule) and is_stored()
@@ -141,7 +147,9 @@ def test_a_read_only_cache_lends_its_binaries_to_the_worker(tmp_path, monkeypatc
     with pytest.warns(ZyxcWarning, match="last only for this process"):
         assert doubling(302, tune=600).plan.trials > 1
     assert contents(shipped) == before
-    assert {name.rpartition(".")[2] for name in contents(cache.writable_root(shipped))} == {"plan"}
+    # This search may try schedules that the first did not, but it compiles none of those again.
+    made = contents(cache.writable_root(shipped))
+    assert before.isdisjoint(made) and any(name.endswith(".plan") for name in made)
 
 
 @pytest.mark.parametrize("signals", [[signal.SIGKILL] * 3, [signal.SIGINT]], ids=["kill", "ctrl-c"])
@@ -212,7 +220,7 @@ def test_freezes_of_every_kind_are_collected_with_their_rules(run, script):
     target = script(EVERY_KIND)
     found = freezes_of(target, ["--size", "3"], limit=3)
     assert [freeze.place for freeze in found] == [f"script.py:{line}" for line in (10, 11, 13)]
-    with found[2].rules.reinstated():
+    with found[2].rules.restored():
         doubling(3, disable=["twice"])
     with pytest.raises(zyxc.SettingError):
         doubling(3, disable=["twice"])

@@ -12,7 +12,7 @@ from tests.availability import unavailable
 from tests.cuda import emulator
 from zyxc import BackendError
 from zyxc.backends.gpu.platforms import survey
-from zyxc.tune.worker import WORKER
+from zyxc.tune.measure.worker import WORKER
 
 
 @pytest.fixture(scope="session")

@@ -6,24 +6,22 @@ import random
 import pytest
 
 from tests import devices
+from tests.gpu import sizes
+from tests.gpu.operations import every_operation_on
 from tests.gpu.schedules import faults
-from tests.kernel import pieces
-from tests.kernel.checking import executable_of
-from tests.patterns import attention
+from tests.kernel import fused_ops
+from tests.kernel.checking import executable_of, faults_among
 from tests.patterns.harness import assert_agree
 from tests.precision import products as narrow
+from tests.tiled import attention
 from zyxc import DType, settings
 from zyxc.backends.cuda.dialect import target_of
 from zyxc.backends.devices import backend_for
-from zyxc.graph import build
-from zyxc.graph.ops import COMPARISONS, TRANSCENDENTAL, Op
-from zyxc.graph.program import Program
-from zyxc.kernel.generator import Generator
+from zyxc.kernel.gpu.generator import GpuGenerator
 from zyxc.kernel.gpu.grid import GpuBuilder
-from zyxc.kernel.index import fixed
-from zyxc.kernel.loops import Access, Define, Space, Store, walk
-from zyxc.kernel.lowering import Piece
-from zyxc.tune.bench import Bench, Rejected
+from zyxc.kernel.ir.index import fixed
+from zyxc.kernel.ir.loops import Access, Define, Space, Store, walk
+from zyxc.tune.verify.checker import Checker, Rejected
 
 TRANSPOSES = ("mk,kn->mn", "mk,nk->mn", "km,kn->mn", "km,nk->mn")
 
@@ -37,8 +35,8 @@ PRODUCTS = [product(each, m=40, n=72, k=136) for each in TRANSPOSES]
 PRODUCTS += [each for each in narrow.PRODUCTS if each[0] != "mk,k->m"]
 
 
-def loaded(backend, piece, kernel):
-    return backend.load(executable_of(backend, piece, kernel))
+def loaded(backend, fused_op, kernel):
+    return backend.load(executable_of(backend, fused_op, kernel))
 
 
 def seeds(request):
@@ -48,8 +46,16 @@ def seeds(request):
 def test_random_schedules(emulated, request):
     backend = backend_for("cuda", settings.current())
     for seed in seeds(request):
-        names = (x for x in pieces.CASES if devices.is_sampled(request.config, "opencl", x, 3))
+        names = (x for x in fused_ops.CASES if devices.is_sampled(request.config, "opencl", x, 3))
         assert faults(backend, names, f"cuda {seed}") == []
+
+
+@pytest.mark.parametrize("name", ["softmax", "weight gradient", "half", "scan"])
+def test_sizes_that_vary(cuda, name):
+    backend = backend_for("cuda", settings.current())
+    kernels = list(sizes.drawn(backend, name, 0, {"tensor": 1} if name == "half" else {}))
+    assert ("mma_f16" in kernels[-1][2].codes[0].source) == (name == "half")
+    assert faults_among(kernels, backend) == []
 
 
 @pytest.mark.parametrize("at", range(len(PRODUCTS)))
@@ -59,69 +65,53 @@ def test_random_schedules_on_tensor_cores(cuda, at, request):
         pytest.skip("this GPU is older than sm_80")
     for seed in seeds(request):
         chance, dtype = random.Random(f"{at} {seed}"), (DType.BF16, DType.F16)[(at + seed) % 2]
-        piece = narrow.piece_of(PRODUCTS[at], (dtype, dtype), chance)
-        generator = Generator(piece, backend.target)
-        drawn = (pieces.random_schedule(generator.template, chance) for _ in itertools.count())
+        fused_op = narrow.fused_op_of(PRODUCTS[at], (dtype, dtype), chance)
+        generator = GpuGenerator(fused_op, backend.target)
+        drawn = (fused_ops.random_schedule(generator.template, chance) for _ in itertools.count())
         schedule = next(each for each in drawn if each["tensor"] and each["ahead"] >= (at < 4))
-        assert generator.template.settled(schedule) == schedule
+        assert generator.template.canonicalize(schedule) == schedule
         kernel = generator.kernel(schedule)
         assert f"mma_{dtype.name.lower()}" in backend.render(kernel).codes[0].source
-        Bench(piece, is_strict=True).check(loaded(backend, piece, kernel), limit=0)
+        Checker(fused_op, is_strict=True).check(loaded(backend, fused_op, kernel), limit=0)
 
 
-def never_transposed(self, row, transposed, original=GpuBuilder.load_squares):
+def never_transposed(self, row, transposed, original=GpuBuilder.load_fragments):
     return original(self, row, False)
 
 
 @pytest.mark.parametrize(
-    ("method", "fault"), [("barrier", lambda self: None), ("load_squares", never_transposed)]
+    ("method", "fault"), [("barrier", lambda self: None), ("load_fragments", never_transposed)]
 )
 def test_the_emulator_finds_a_planted_fault(emulated, method, fault, monkeypatch):
     monkeypatch.setattr(GpuBuilder, method, fault)
     backend = backend_for("cuda", settings.current())
-    piece = narrow.piece_of(PRODUCTS[0], (DType.BF16, DType.BF16), random.Random(2))
-    generator = Generator(piece, backend.target)
+    fused_op = narrow.fused_op_of(PRODUCTS[0], (DType.BF16, DType.BF16), random.Random(2))
+    generator = GpuGenerator(fused_op, backend.target)
     schedule = generator.template.default | {"tensor": 1, "down": 16, "across": 16}
-    runner = loaded(backend, piece, generator.kernel(generator.template.settled(schedule)))
+    runner = loaded(backend, fused_op, generator.kernel(generator.template.canonicalize(schedule)))
     with pytest.raises(Rejected):
-        Bench(piece, is_strict=False).check(runner, limit=0)
-
-
-def every_operation(x, y):
-    dtype = x.dtype
-    if dtype is DType.Bool:
-        binary, unary = [Op.AND, Op.OR, Op.XOR, Op.EQ, Op.NE], []
-    else:
-        binary = [Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.REM, Op.MAX, Op.MIN, *COMPARISONS]
-        binary += [Op.POW, Op.ATAN2] if dtype.is_float else [Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR]
-        unary = [Op.NEG, Op.ABS]
-    if dtype.is_float:
-        unary += [Op.SQRT, Op.FLOOR, Op.CEIL, Op.ROUND, Op.TRUNC, *TRANSCENDENTAL - {*binary}]
-    results = [*(x.apply(op, y) for op in binary), *map(x.apply, unary)]
-    return results + [build.cast(x, other) for other in DType if other is not dtype]
+        Checker(fused_op, is_strict=False).check(runner, limit=0)
 
 
 @pytest.mark.parametrize("name", ["F32", "F64", "F16", "BF16", "I8", "U16", "I32", "U64", "Bool"])
 def test_every_operation(emulated, name):
-    inputs = [build.placeholder(slot, (64,), DType[name]) for slot in range(2)]
-    outputs = every_operation(*inputs)
-    piece = Piece(Program.capture(inputs, outputs), ((0,),) * (2 + len(outputs)))
+    fused_op = every_operation_on(DType[name])
     backend = backend_for("cuda", settings.current())
-    generator = Generator(piece, backend.target)
-    runner = loaded(backend, piece, generator.kernel(generator.template.default | {"vector": 2}))
-    Bench(piece, is_strict=False).check(runner, limit=0)
+    generator = GpuGenerator(fused_op, backend.target)
+    runner = loaded(backend, fused_op, generator.kernel(generator.template.default | {"vector": 2}))
+    Checker(fused_op, is_strict=False).check(runner, limit=0)
 
 
 def test_attention(emulated):
     arrays = attention.operands((1, 2), 35, 67, 5, 17, shared=(1, 1))
-    both = attention.both_ways("attention/causal", attention.sdpa(is_causal=True), arrays)
+    both = attention.both_ways(attention.sdpa(is_causal=True), arrays, disable=["triton"])
     assert_agree(*both, arrays)
 
 
 def default_of(equation, dtype, architecture, size=2048):
     shapes = product(equation, m=size, n=size, k=size)
-    piece = narrow.piece_of(shapes, (dtype, dtype), random.Random(2))
-    generator = Generator(piece, target_of(architecture, 108))
+    fused_op = narrow.fused_op_of(shapes, (dtype, dtype), random.Random(2))
+    generator = GpuGenerator(fused_op, target_of(architecture, 108))
     return generator, generator.template.default
 
 
@@ -151,12 +141,12 @@ def worst_conflict(access):
 @pytest.mark.parametrize("equation", TRANSPOSES)
 @pytest.mark.parametrize("architecture", [75, 80])
 @pytest.mark.parametrize("size", [1021, 2048])
-def test_panels_have_no_bank_conflicts(equation, architecture, size):
+def test_shared_tiles_have_no_bank_conflicts(equation, architecture, size):
     generator, default = default_of(equation, DType.F16, architecture, size)
     for depth in (8, 16, 32):
-        kernel = generator.kernel(generator.template.settled(default | {"depth": depth}))
+        kernel = generator.kernel(generator.template.canonicalize(default | {"depth": depth}))
         statements = list(walk(kernel.functions[0].body))
         accesses = [each.access for each in statements if isinstance(each, Store)]
         accesses += [each.attr for each in statements if isinstance(each, Define)]
-        shared = [x for x in accesses if isinstance(x, Access) and x.buffer.space is Space.GROUP]
+        shared = [x for x in accesses if isinstance(x, Access) and x.buffer.space is Space.SHARED]
         assert set(map(worst_conflict, shared)) == {1}, (default, depth)

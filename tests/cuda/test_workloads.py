@@ -3,59 +3,32 @@
 import functools
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from bench.contenders import Entry, with_zyxc
-from bench.workloads import Problem
+from bench.workloads import WORKLOADS, Problem
+from tests.gpu.workloads import frozen, planned_for
 from zyxc import settings
 from zyxc.backends.cuda.dialect import CudaPrinter, target_of
-from zyxc.backends.gpu.backend import GpuBackend
-from zyxc.backends.gpu.memory import Device
-from zyxc.plan import planner
-from zyxc.plan.hooks import intercepting
 
 SEVEN = ("mlp", "cnn", "lstm", "gpt", "bert", "resnet50", "matmul")
 UNITS = {80: 108, 90: 132}  # of an A100 and an H100
+SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
 FULL_SIZE = [(name, None) for name in (*SEVEN, "attention", "attention-training")]
 FULL_SIZE += [("resnet50", "bf16"), ("matmul", "f16")]
 ONLY_UNSAMPLED = [(name, "bf16") for name in ("mlp", "cnn", "lstm", "gpt", "bert")]
 
 
-def frozen(problem, precision):
-    entry = Entry("zyxc", problem.name, problem.scale, threads=1, tune=0)
-    weights, batch = problem.sketch()[0], problem.batches()[0]
-    return with_zyxc.freeze(entry, problem, weights, batch, precision=precision)
+def default_executables(problem, precision, monkeypatch, has_triton=False):
+    from zyxc.backends.cuda.libraries import additions
 
-
-class _Planned(Exception):
-    pass
-
-
-def default_codes(problem, precision, monkeypatch):
-    """By architecture. Planning needs only a device's capabilities and its dialect."""
-    codes = {}
-
-    def plan_for_each(plan_for, program, options):
-        for architecture, units in UNITS.items():
-            driver = SimpleNamespace(
-                description=f"sm_{architecture}",
-                target=target_of(architecture, units),
-                printer=functools.partial(CudaPrinter, architecture),
-                compile=lambda codes, cache: None,
-            )
-            backend = GpuBackend(Device("cuda", driver), options.settings)
-            monkeypatch.setattr(planner, "backend_for", lambda *_, backend=backend: backend)
-            plan = plan_for(program, replace(options, device="cuda"))
-            codes[architecture] = plan.executable.codes
-        raise _Planned
-
-    with intercepting(plan_for_each), pytest.raises(_Planned):
-        frozen(problem, precision)
-    return codes
+    drivers = {}
+    for architecture, units in UNITS.items():
+        target = target_of(architecture, units)
+        others = list(additions(architecture, target)) if has_triton else []
+        drivers[architecture] = target, functools.partial(CudaPrinter, architecture), others
+    return planned_for(drivers, problem, precision, monkeypatch)
 
 
 def spilled_bytes(compiler, code):
@@ -69,13 +42,45 @@ def spilled_bytes(compiler, code):
 def test_full_size_compiles_without_spills(nvrtc, name, precision, monkeypatch, request):
     if (name, precision) in ONLY_UNSAMPLED and not request.config.getoption("--unsampled"):
         pytest.skip("runs with --unsampled")
-    planned = default_codes(Problem(name, "standard"), precision, monkeypatch)
-    for architecture, codes in planned.items():
+    planned = default_executables(Problem(name, "standard"), precision, monkeypatch)
+    for architecture, executable in planned.items():
+        codes = executable.codes
         assert any("mma_" in code.source for code in codes) == bool(precision)
         count = functools.partial(spilled_bytes, nvrtc.Compiler(architecture))
         with ThreadPoolExecutor(settings.current().threads) as pool:
             spills = dict(zip(codes, pool.map(count, codes), strict=True))
         assert {code.source: nbytes for code, nbytes in spills.items() if nbytes} == {}
+
+
+GPU_SIZED = [(name, "gpu", "bf16") for name in ("gpt", "resnet50", "matmul", "attention-training")]
+STANDARD = [(name, "standard", kind) for name in WORKLOADS for kind in (None, "bf16")]
+SAMPLED = [("attention-training", "gpu", "bf16"), ("matmul", "gpu", "bf16")]
+SAMPLED += [("attention", "standard", None), ("cnn", "standard", "bf16")]
+
+
+@pytest.mark.parametrize(("name", "scale", "precision"), GPU_SIZED + STANDARD)
+def test_tritons_kernels_compile(nvrtc, triton, name, scale, precision, monkeypatch, request):
+    if (name, scale, precision) not in SAMPLED and not request.config.getoption("--unsampled"):
+        pytest.skip("runs with --unsampled")
+    planned = default_executables(Problem(name, scale), precision, monkeypatch, has_triton=True)
+    for architecture, executable in planned.items():
+        codes = [code for code in executable.codes if code.language]
+        assert codes or not (name.startswith("attention") or scale == "gpu")
+        with ThreadPoolExecutor(settings.current().threads) as pool:
+            built = list(pool.map(nvrtc.Compiler(architecture).compiled, codes))
+        for code, (image, ptx) in zip(codes, built, strict=True):
+            assert image.shared_bytes <= SHARED_BYTES[architecture] and image.hidden_pointers == 2
+            is_narrow = "input_precision" not in code.source
+            assert is_narrow == bool(precision) == ("mma" in ptx), code.source
+            if scale == "gpu":
+                assert ("wgmma" in ptx) == (architecture == 90), code.source
+
+
+@pytest.mark.parametrize("has_triton", [False, True])
+@pytest.mark.parametrize(("name", "most"), [("mlp", 10), ("gpt", 120)])
+def test_launches_are_few(nvrtc, name, most, has_triton, monkeypatch):
+    planned = default_executables(Problem(name, "standard"), None, monkeypatch, has_triton)
+    assert max(len(executable.steps) for executable in planned.values()) <= most
 
 
 SMALL = [(name, None) for name in SEVEN] + [("mlp", "bf16"), ("matmul", "f16")]
@@ -88,7 +93,10 @@ def test_small_versions_match_the_reference(cuda, name, precision, monkeypatch):
         vars(problem.size).update(batch=24, inputs=72, hidden=40, rows=24, inner=72, columns=40)
     step = frozen(problem, precision)
     assert step.plan.device == "cuda"
-    assert any(each.schedule.get("tensor") for each in step.plan.kernels) == bool(precision)
+    uses_tensor_cores = (
+        x.schedule.get("tensor") or "tl.dot" in x.source for x in step.plan.kernels
+    )
+    assert any(uses_tensor_cores) == bool(precision)
     monkeypatch.setenv("ZYXC_BACKEND", "reference")
     reference = frozen(problem, precision)
     for batch in problem.batches()[:3]:  # A later loss shows the updates before it.

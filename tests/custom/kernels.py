@@ -31,6 +31,26 @@ def elementwise(body, before=""):
     return kernel
 
 
+def rms_gradient_in_c(match):
+    rows, n = match.inputs[0].shape
+    return zyxc.Source(f"""
+        #include <math.h>
+        void kernel(void **args, int thread, int threads) {{
+            float *x = args[0], *w = args[1], *g = args[2], *dx = args[3], *dw = args[4];
+            if (thread) return;
+            for (int i = 0; i < {n}; i++) dw[i] = 0;
+            for (int row = 0; row < {rows}; row++, x += {n}, g += {n}, dx += {n}) {{
+                float square = 0, along = 0;
+                for (int i = 0; i < {n}; i++) square += x[i] * x[i], along += g[i] * w[i] * x[i];
+                float r = 1 / sqrtf(square / {n} + 1e-6f);
+                for (int i = 0; i < {n}; i++) {{
+                    dx[i] = g[i] * w[i] * r - along * r * r * r / {n} * x[i];
+                    dw[i] += g[i] * (x[i] * r);
+                }}
+            }}
+        }}""")
+
+
 def swiglu(a, b):
     return a.silu() * b
 
@@ -70,3 +90,56 @@ def verdict(frozen, name="swiglu"):
     prefix = f"Pattern {name}: "
     lines = [line for line in frozen.explain().splitlines() if line.startswith(prefix)]
     return "\n".join(line.removeprefix(prefix) for line in lines)
+
+
+def rms(x, w, eps=1e-5):
+    return x * ((x * x).mean(-1, keepdim=True) + eps).rsqrt() * w
+
+
+def _by_rows(names, before, body):
+    def kernel(match, **point):
+        rows, n = match.inputs[0].shape
+        pointers = ", ".join(f"*{name} = args[{at}]" for at, name in enumerate(names))
+        return zyxc.Source(f"""
+            #include <math.h>
+            #define EACH for (long i = 0; i < n; i++)
+            void kernel(void **args, int thread, int threads) {{
+                float {pointers}, eps = {(*match.scalars, 1e-5)[0]!r};
+                long n = {n};
+                if (thread) return; /* {point} */
+                {before}
+                for (long row = 0, at = 0; row < {rows}; row++, at += n) {{
+                    float r = 0, s = 0;
+                    EACH r += x[at + i] * x[at + i];
+                    r = 1 / sqrtf(r / n + eps);
+                    {body}
+                }}
+            }}""")
+
+    return kernel
+
+
+def rms_forward(before=""):
+    return _by_rows("xwy", before, "EACH y[at + i] = x[at + i] * r * w[i];")
+
+
+def rms_backward(before="", scale=1):
+    body = f"""EACH s += g[at + i] * w[i] * x[at + i];
+        EACH dx[at + i] = g[at + i] * w[i] * r - x[at + i] * (s * r * r * r / n);
+        EACH dw[i] += {scale} * g[at + i] * (x[at + i] * r);"""
+    return _by_rows(["x", "w", "g", "dx", "dw"], f"{before} EACH dw[i] = 0;", body)
+
+
+def register_rms(kernel=None, **options):
+    options = {"example": [Tensor.ones(4, 8), Tensor.ones(8)], "force": True, **options}
+    return register("rms", rms, kernel or rms_forward(), **options)
+
+
+def same_as_reference(function, handle, reference, inputs, **options):
+    """`function(handle, *inputs)` frozen, after comparing it with `function(reference, ...)`."""
+    frozen = freeze(lambda *xs: function(handle, *xs), inputs, **options)
+    with zyxc.Tape(inputs) as tape:
+        plain = tape.freeze(listed(function(reference, *inputs)), device="reference")
+    for found, expected in zip(frozen.replay(inputs), plain.replay(inputs), strict=True):
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), rtol=1e-4, atol=1e-5)
+    return frozen

@@ -49,6 +49,17 @@ def test_a_change_of_when_or_force_is_a_miss():
             assert len(used(freeze(swiglu, normal(*INPUTS)))) == (accepts and force)
 
 
+def test_an_edited_header_is_a_miss(tmp_path):
+    outer, inner = tmp_path / "outer.h", tmp_path / "inner.h"
+    outer.write_text('#include "inner.h"\n')
+    with register(kernel=elementwise(f'\n#include "{outer}"\n'), force=True):
+        inner.write_text(SWIGLU)
+        assert used(freeze(swiglu, normal(*INPUTS))) == ["swiglu"]
+        inner.write_text("out[i] = a[i];")
+        with pytest.warns(zyxc.ZyxcWarning, match="wrong values"):
+            assert not used(freeze(swiglu, normal(*INPUTS)))
+
+
 def test_a_rebuilt_binary_is_a_miss(tmp_path):
     library = tmp_path / "my kernels.so"
 
@@ -83,7 +94,7 @@ print(json.dumps({{
     "used": used(frozen),
     "trials": frozen.plan.trials,
     "warnings": [str(warning.message) for warning in caught],
-    "imported": sorted({{"egglog", "optuna"}} & set(sys.modules)),
+    "imported": sorted({{"_egglog", "optuna"}} & set(sys.modules)),
 }}))
 """
 

@@ -114,3 +114,14 @@ def test_a_hopeless_estimate_saves_the_trial():
         frozen = freeze(swiglu, normal((2, 3), (2, 3)))
     assert "lost" in verdict(frozen)
     assert "1.00 s modelled" in verdict(frozen)
+
+
+def test_a_kernel_is_shown_against_generated_code_for_the_same_work():
+    def generated_time(function):
+        frozen = freeze(function, normal((64, 512), (64, 512)), tune=0)
+        return re.search("against (.*) for generated code", verdict(frozen))[1]
+
+    with register(estimate=lambda match: 1.0):
+        alone = generated_time(swiglu)
+        assert generated_time(lambda a, b: swiglu(a.tanh(), b).sin().cos().sum(1)) == alone
+        assert generated_time(lambda a, b: swiglu(a, b)[:1]) == alone

@@ -1,10 +1,22 @@
 """Where a kernel is used. Each is forced, and `freeze` compares the values with the interpreter."""
 
+import functools
+
 import numpy as np
 import pytest
 
 import zyxc
-from tests.custom.kernels import elementwise, freeze, normal, register, swiglu, used, verdict
+from tests.custom.kernels import (
+    elementwise,
+    freeze,
+    normal,
+    register,
+    rms_gradient_in_c,
+    swiglu,
+    used,
+    verdict,
+)
+from tests.egraph.layers import gradients, rms
 from zyxc import Tensor
 
 pytestmark = pytest.mark.filterwarnings("error::zyxc.ZyxcWarning")
@@ -32,7 +44,9 @@ def test_a_division_matches_a_multiplication():
     kernel = elementwise("out[i] = tanhf(a[i] * 0.5f);")
     with register("half", lambda x: (x * 0.5).tanh(), kernel, arity=1, force=True):
         assert used(freeze(lambda x: (x / 2).tanh(), normal((3, 5)))) == ["half"]
-        assert verdict(freeze(lambda x: (x / 4).tanh(), normal((3, 5))), "half") == "no match"
+        assert verdict(freeze(lambda x: (x / 4).tanh(), normal((3, 5))), "half").startswith(
+            "no match"
+        )
 
 
 def test_each_place_gets_its_own_scalar():
@@ -123,7 +137,7 @@ def test_arguments_are_row_major_beside_a_convolution():
 
 @pytest.mark.parametrize("shape", [(6,), (1, 6), (6, 1), ()])
 def test_another_broadcast_is_no_match(shape):
-    with register(force=True):
+    with pytest.warns(zyxc.ZyxcWarning, match="is forced but"), register(force=True):
         frozen = freeze(swiglu, normal((6, 6), shape))
     assert verdict(frozen).startswith("no match")
 
@@ -178,13 +192,11 @@ def attention_in_c(match):
     return zyxc.Source(text, workspace=4 * rows * keys, scratch=4 * keys)
 
 
-@pytest.mark.parametrize(
-    ("attributes", "expected"), [({}, ["mine"]), ({"axis": 0}, []), ({"scale": 0.25}, [])]
-)
-def test_a_pattern_heeds_every_attribute(attributes, expected):
+def test_a_pattern_heeds_every_attribute():
     with register("mine", attention, attention_in_c, arity=3, force=True):
-        frozen = freeze(lambda *xs: attention(*xs, **attributes), normal(*[(8, 8)] * 3))
-    assert used(frozen) == expected
+        for attributes, expected in [({}, True), ({"axis": 0}, False), ({"scale": 0.25}, False)]:
+            frozen = freeze(functools.partial(attention, **attributes), normal(*[(8, 8)] * 3))
+            assert ("mine" in used(frozen)) == expected
 
 
 def test_a_product_is_forced_even_where_a_rule_folds_its_transpose():
@@ -199,3 +211,33 @@ def test_a_product_is_forced_even_where_a_rule_folds_its_transpose():
 
     with register("product", lambda a, b: a @ b, product, example=normal(*SQUARE), force=True):
         assert used(freeze(lambda a, b: (a @ b).T.relu(), normal(*SQUARE))) == ["product"]
+
+
+@pytest.mark.parametrize(("shape", "seen"), [((2, 3, 4, 5), (24, 5)), ((5,), (1, 5))])
+def test_leading_axes_are_folded_without_a_copy(shape, seen):
+    def model(a, b):
+        return swiglu((a + 1).reshape(shape), b)
+
+    shapes = []
+    with register(when=lambda match: not shapes.append(match.inputs[0].shape), force=True):
+        frozen = freeze(model, normal(seen, shape))
+    assert [kernel.pattern for kernel in frozen.plan.kernels] == [None, "swiglu"]
+    assert set(shapes) == {seen}
+
+
+@pytest.mark.slow
+def test_a_gradient_is_found_among_the_terms_of_a_residual():
+    def model(x, w, v):
+        for weight in (w, v):
+            x = x + rms(x, weight).tanh()
+        return x.square().mean()
+
+    example = normal((4, 8), (8,), (4, 8))
+    with register("mine", gradients(rms), rms_gradient_in_c, example=example, force=True):
+        frozen = freeze(gradient_of(model), normal((2, 3, 6), (6,), (6,)))
+    assert used(frozen) == ["mine", "mine"]
+
+
+def test_the_names_of_the_former_matching_rules_are_still_taken():
+    with register(force=True):
+        assert used(freeze(swiglu, normal(*SQUARE), disable=["match-reciprocal"])) == ["swiglu"]

@@ -1,5 +1,3 @@
-import re
-
 import numpy as np
 import pytest
 
@@ -29,11 +27,11 @@ def test_a_pattern_is_in_force_until_it_is_removed():
         ({"backend": "cuda"}, {}, "skipped, since it is for the cuda backend and this is c"),
         ({}, {"device": "reference"}, "skipped, since the reference backend runs no kernels"),
         ({"when": lambda match: False}, {}, "refused by `when` at F32[2, 8], F32[2, 8]"),
-        ({"reference": lambda a, b: a.sin() * b}, {}, "no match"),
+        ({"reference": lambda a, b: a.sin().cos() - b}, {}, "no match"),
     ],
 )
 def test_explain_says_why_a_pattern_was_left_out(registration, options, expected):
-    with register(force=True, **registration):
+    with register(force=expected != "no match", **registration):
         frozen = freeze(swiglu, normal(*INPUTS), **options)
     assert (used(frozen), verdict(frozen)) == ([], expected)
 
@@ -52,9 +50,11 @@ def test_a_name_is_taken_once():
 
 
 def test_a_users_pattern_hides_a_built_in_one_until_it_is_removed():
-    with register("attention", force=True):
-        assert used(freeze(swiglu, normal(*INPUTS))) == ["attention"]
-    assert re.search(r"Built-in attention,.*: no match", freeze(swiglu, normal(*INPUTS)).explain())
+    with register("softmax-cross-entropy", force=True):
+        assert used(freeze(swiglu, normal(*INPUTS))) == ["softmax-cross-entropy"]
+    assert "softmax-cross-entropy" not in freeze(swiglu, normal(*INPUTS)).explain()
+    explained = freeze(swiglu, normal(*INPUTS), disable=["softmax-cross-entropy"]).explain()
+    assert "Pattern softmax-cross-entropy: disabled" in explained
 
 
 WEIGHT = Tensor([2.0])

@@ -12,7 +12,7 @@ from tests.custom.kernels import (
     used,
     verdict,
 )
-from zyxc.tune import trials
+from zyxc.tune.measure import trials
 
 FAULTS = {
     "bad syntax": (elementwise("out[i] = ;"), "did not compile"),

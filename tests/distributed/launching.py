@@ -8,11 +8,13 @@ from pathlib import Path
 
 _PATIENCE_SECONDS = 240
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
+THROUGH_A_PORT = "-pmi-port", "-localhost", "127.0.0.1"
+SHELL = "sh", "-c", '"$@"; exit $?', "sh"  # a wrapper that stays between the launcher and Python
 
 
-def mpiexec(ranks, *arguments, **variables):
+def mpiexec(ranks, *arguments, options=(), wrapper=(), **variables):
     """The finished job of Python with `arguments`. One that hangs fails the test."""
-    command = [MPIEXEC, "-n", str(ranks), sys.executable, *arguments]
+    command = [MPIEXEC, *options, "-n", str(ranks), *wrapper, sys.executable, *arguments]
     root, pipe = Path(__file__).parents[2], subprocess.PIPE
     # NumPy's threads spin while they wait, on the cores that the other ranks need.
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"} | variables

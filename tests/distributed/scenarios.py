@@ -8,11 +8,13 @@ import os
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import zyxc
+from tests import clock
 from tests.distributed.on_ranks import (
     Training,
     assert_follows_one_process,
@@ -22,7 +24,7 @@ from tests.distributed.on_ranks import (
     replaying,
     total,
 )
-from zyxc import DistributedError, DType, Tape, TapeError, Tensor, nn
+from zyxc import DistributedError, DType, Tape, TapeError, Tensor, nn, optim
 from zyxc.distributed import all_reduce, broadcast, rank, size
 from zyxc.graph import build, collectives
 
@@ -37,6 +39,15 @@ def scenario(function):
 @scenario
 def replays_follow_one_process(_):
     assert_follows_one_process(replaying, steps=50)
+
+
+@scenario
+def a_parameter_is_left_alone_only_if_no_rank_used_it(_):
+    weights = [Tensor([1.0]) for _ in range(3)]
+    with Tape() as tape:
+        loss = weights[0] * 2 + (weights[1] * 0 if rank() == 0 else 0)
+        optim.AdamW(0.5, weight_decay=1).update(weights, all_reduce(tape.gradient(loss, weights)))
+    assert [weight.item() for weight in weights] == pytest.approx([0, 0.5, 1], abs=1e-6)
 
 
 @scenario
@@ -74,6 +85,29 @@ def every_dtype_and_op(_):
             (got,) = all_reduce([Tensor(parts[rank()])], op)
             assert got.dtype is dtype
             assert got.tolist() == getattr(stacked, op)(axis=0).astype(dtype.numpy).tolist()
+
+
+@scenario
+def long_sums_of_integers_wrap(_):
+    """Open MPI saturates in its vector loop, which a short array never reaches."""
+    for dtype in DType:
+        if dtype.numpy.kind in "iu":
+            part = np.full(259, dtype.bounds[1] - 1, dtype.numpy)
+            (got,) = all_reduce([Tensor(part)], "sum")
+            assert got.tolist() == (part * size()).tolist()
+
+
+@scenario
+def large_tensors_travel_in_chunks(_):
+    from zyxc.ranks import peers  # Importing it starts MPI.
+
+    with mock.patch.object(peers, "CHUNK_BYTES", 64):
+        values = np.arange(101, dtype=np.float32)
+        tensor = Tensor(values * (rank() + 1))
+        assert all_reduce([tensor], "sum")[0].tolist() == (values * total()).tolist()
+        assert all_reduce([tensor], "max")[0].tolist() == (values * size()).tolist()
+        broadcast([tensor], root=1)
+        assert tensor.tolist() == (values * 2).tolist()
 
 
 @scenario
@@ -128,7 +162,7 @@ def reads_on_one_rank_send_nothing_twice(_):
 
 
 @scenario
-def equal_unused_constant_and_steady_calls_all_happen(_):
+def equal_unused_constant_and_invariant_calls_all_happen(_):
     x, setting = own(2), own(2)
     with Tape(x) as tape:
         # On rank 0 the two calls are equal, and the last one's result is dropped.
@@ -257,7 +291,7 @@ def buckets_arrive_while_a_rank_computes(folder):
     """Rank 1 never waits until rank 0 has its result, so only its own thread can have sent it."""
     values = np.ones(1 << 20, np.float32)
     call = collectives.bucket([build.data(values)], "sum", 0).attr
-    exchange, result = collectives.Exchange(1), np.empty_like(values)
+    exchange, result = collectives.CollectiveRun(1), np.empty_like(values)
     ticket = exchange.send(call, [values], result)
     if rank() == 0:
         exchange.wait(ticket)
@@ -269,6 +303,7 @@ def buckets_arrive_while_a_rank_computes(folder):
 
 
 if __name__ == "__main__":
+    clock.install()
     folder, *names = sys.argv[1:]
     for name in names or SCENARIOS:
         SCENARIOS[name](Path(folder))

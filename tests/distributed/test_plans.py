@@ -1,7 +1,5 @@
 """Where a plan puts its collectives. One process can plan them, and runs them as copies."""
 
-import json
-
 import numpy as np
 import pytest
 
@@ -9,11 +7,10 @@ import zyxc
 from tests.tapes.training import assert_same_state, batches, network, train_step
 from zyxc import FormatError, Tape, Tensor, nn, optim
 from zyxc.backends.executable import WAIT, Code
-from zyxc.fields import Field
-from zyxc.graph import encoding
 from zyxc.graph.collectives import is_collective
-from zyxc.tensor import buckets
+from zyxc.graph.saved import encoding
 from zyxc.tensor.handle import node_of, wrap
+from zyxc.tensor.tracing import buckets
 
 
 def reduced(tensors):
@@ -59,9 +56,9 @@ def test_every_kind_of_state_advances_as_without_collectives(backend):
 def test_a_file_with_a_damaged_collective_is_refused(parameters):
     step = frozen(*network(), *batches()[0], device="reference")
     data = encoding.encoded(step._trace.program())
-    next(s for s in data["steps"] if s.get("routine") == "all_reduce")["parameters"] = parameters
+    next(s for s in data.steps if s.routine == "all_reduce").parameters = tuple(parameters)
     with pytest.raises(FormatError):
-        encoding.decoded(Field.parse(json.dumps(data)))
+        encoding.decoded(data)
 
 
 def test_host_calls_see_their_own_shapes_where_an_output_is_a_reshape():

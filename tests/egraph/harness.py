@@ -4,9 +4,9 @@ import numpy as np
 
 import zyxc
 from zyxc.egraph import Operand, Pattern, explore
-from zyxc.egraph.engine import empty_engine
-from zyxc.egraph.patterns import applied
-from zyxc.egraph.registry import in_force
+from zyxc.egraph.egglog.engine import empty_engine
+from zyxc.egraph.match.patterns import instantiate, traced
+from zyxc.egraph.rules.registry import active_rules
 from zyxc.egraph.saturation import Saturation
 from zyxc.graph import build
 from zyxc.graph.dtypes import DType
@@ -64,12 +64,12 @@ def samples(nodes, seed, special):
     return arrays
 
 
-def compute(form, operands, arrays):
-    if form.op is Op.INPUT:
-        return arrays[form.attr]
+def compute(enode, operands, arrays):
+    if enode.op is Op.INPUT:
+        return arrays[enode.attr]
     with np.errstate(all="ignore"):
-        result = evaluate(Instruction(form.op, (), form.shape, form.dtype, form.attr), operands)
-    assert result.shape == form.shape
+        result = evaluate(Instruction(enode.op, (), enode.shape, enode.dtype, enode.attr), operands)
+    assert result.shape == enode.shape
     return result
 
 
@@ -102,13 +102,18 @@ def assert_same(actual, expected, exact=True):
 class Explored:
     """A traced function and its alternatives, whose structure is checked on the way."""
 
-    def __init__(self, function, *operands, disable=(), steady=(), patterns=()):
+    def __init__(self, function, *operands, disable=(), invariant=(), patterns=(), math="fast"):
         program = tracer(function)(operands)
         self.nodes = program.nodes()
         self.roots = [self.nodes[at] for at in program.results]
-        self.steady = frozenset(self.nodes[slot] for slot in steady)
+        self.invariant = frozenset(self.nodes[slot] for slot in invariant)
         self.found = found = explore(
-            self.nodes, self.roots, frozenset(disable), steady=self.steady, patterns=patterns
+            self.nodes,
+            self.roots,
+            frozenset(disable),
+            invariant=self.invariant,
+            patterns=patterns,
+            math=math,
         )
         self.inputs = [found.canonical[node] for node in self.nodes[: len(operands)]]
         self.outputs = [found.canonical[self.nodes[at]] for at in program.outputs]
@@ -117,61 +122,70 @@ class Explored:
         assert [(node.op, node.attr) for node in self.inputs] == [
             (Op.INPUT, slot) for slot in range(len(operands))
         ]
-        earlier, edges = set(), set()
+        earlier = set()
         for value in found.values:
-            for form in (value, *found.other_forms.get(value, ())):
-                assert (form.shape, form.dtype) == (value.shape, value.dtype)
-                assert earlier.issuperset(form.inputs)
-                edges |= {(source, value) for source in form.inputs}
+            for enode in (value, *found.other_enodes.get(value, ())):
+                assert (enode.shape, enode.dtype) == (value.shape, value.dtype)
+                assert earlier.issuperset(enode.inputs)
             earlier.add(value)
         assert found.values == sorted(found.values, key=lambda value: value.serial)
-        assert found.fusible <= edges
         for match in found.matches:
             assert earlier.issuperset((*match.inputs, *match.outputs))
             assert max(x.serial for x in match.inputs) < max(x.serial for x in match.outputs)
 
     def ops(self):
-        """The ops that the preferred forms run, leaves aside."""
+        """The ops that the preferred e-nodes run, leaves aside."""
         return [node.op for node in ancestors(self.outputs) if node.inputs]
 
-    def other_forms(self):
-        return [form for forms in self.found.other_forms.values() for form in forms]
+    def other_enodes(self):
+        return [enode for enodes in self.found.other_enodes.values() for enode in enodes]
 
     def verify(self, exact=True, specials=(0, 0.05, 0.6)):
-        """Check every value, other form and match against the traced graph."""
+        """Check every value, other e-node and match against the traced graph."""
         for seed, special in enumerate(specials):
             arrays = samples(self.nodes, seed, special)
             expected, values = computed(self.nodes, arrays), computed(self.found.values, arrays)
             for node, value in self.found.canonical.items():
                 assert_same(values[value], expected[node], exact)
-            for value, forms in self.found.other_forms.items():
-                for form in forms:
-                    assert_same(computed([form], arrays, values)[form], values[value], exact)
-            for found, inputs, scalars, outputs in self.found.matches:
-                operands = [Operand(node.shape, node.dtype) for node in inputs]
-                results = applied(found.trace(found.arguments(operands, scalars)), inputs)
+            for value, enodes in self.found.other_enodes.items():
+                for enode in enodes:
+                    assert_same(computed([enode], arrays, values)[enode], values[value], exact)
+            for match in self.found.matches:
+                program = traced(match.pattern, match.operands, match.scalars)
+                results = instantiate(program, match.arguments)
                 known = computed(results, arrays, values)
-                for result, output in zip(results, outputs, strict=True):
-                    assert_same(known[result], values[output], exact=False)
+                for result, output in zip(results, match.outputs, strict=True):
+                    assert_same(known[result].reshape(output.shape), values[output], exact=False)
+        return self
+
+    def verify_of_reals(self):
+        """Check every e-node on ordinary numbers, with no regard to the sign of a zero."""
+        arrays = samples(self.nodes, 0, 0)
+        expected, values = computed(self.nodes, arrays), computed(self.found.values, arrays)
+        pairs = [(values[value], expected[node]) for node, value in self.found.canonical.items()]
+        for value, enodes in self.found.other_enodes.items():
+            pairs += [(computed([x], arrays, values)[x], values[value]) for x in enodes]
+        for actual, wanted in pairs:
+            np.testing.assert_allclose(actual, wanted, rtol=1e-5, atol=1e-5)
         return self
 
 
-def verify_whole_egraph(explored, exact=True, matching=False):
-    """Check every form of every class, the ones never chosen too. Returns the rules that fired."""
-    with empty_engine(in_force()[0], frozenset()) as engine:
-        saturation = Saturation(engine, explored.nodes, explored.steady)
-        saturation.saturate(matching=matching)
-        classes = saturation.classes()
-        fired = saturation.report(classes).fired
+def verify_whole_egraph(explored, exact=True):
+    """Check every e-node of every e-class, extracted or not. Returns the rules that fired."""
+    with empty_engine(active_rules()[0], frozenset()) as engine:
+        saturation = Saturation(engine, explored.nodes, explored.invariant)
+        saturation.saturate()
+        eclasses = saturation.eclasses()
+        fired = saturation.report(eclasses).fired
     for seed, special in enumerate((0, 0.05, 0.3, 0.9)):
         arrays = samples(explored.nodes, seed, special)
         values = []
-        for first, *_ in classes.forms:
+        for first, *_ in eclasses.enodes:
             values.append(compute(first, [values[at] for at in first.operands], arrays))
-        for value, forms in zip(values, classes.forms, strict=True):
-            for form in forms:
+        for value, enodes in zip(values, eclasses.enodes, strict=True):
+            for enode in enodes:
                 assert_same(
-                    compute(form, [values[at] for at in form.operands], arrays), value, exact
+                    compute(enode, [values[at] for at in enode.operands], arrays), value, exact
                 )
     return fired
 

@@ -18,6 +18,7 @@ from zyxc.graph import build
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import ancestors
 from zyxc.graph.ops import Op
+from zyxc.plan.fusion.rules import FUSION_RULES, fusible_edges
 
 SQUARE, VECTOR = operand(8, 8), operand(8)
 
@@ -26,12 +27,38 @@ def chain(a, b, v):
     return matmul(matmul(a, b), v)
 
 
-def test_a_chain_is_reassociated_and_the_traced_form_kept():
+def test_a_chain_is_reassociated_and_the_dominated_form_dropped():
     explored = Explored(chain, SQUARE, SQUARE, VECTOR).verify(exact=False)
     (a, b, v), (result,) = explored.inputs, explored.outputs
     assert result.inputs[0] is a and set(result.inputs[1].inputs) == {b, v}
-    (traced,) = explored.found.other_forms[result]
-    assert traced.inputs[0].inputs == (a, b) and traced.inputs[1] is v
+    assert not explored.other_enodes()
+
+
+def test_a_form_that_reads_shared_work_is_not_dominated():
+    def function(a, b, v):
+        return [matmul(matmul(a, b), v), matmul(matmul(a, b), -v)]
+
+    explored = Explored(function, SQUARE, SQUARE, VECTOR).verify(exact=False)
+    assert [len(explored.found.other_enodes[value]) for value in explored.outputs] == [1, 1]
+
+
+def test_python_rules_compose_with_rule_files_and_with_each_other():
+    def function(x, a, b):
+        # Only once the identities are gone do the two products share an operand.
+        return [build.narrow(matmul(x * 1, a), 0, 3, 1), build.narrow(matmul(x - 0.0, b), 0, 3, 1)]
+
+    explored = Explored(function, SQUARE, SQUARE, SQUARE, math="strict").verify()
+    products = [x for x in explored.found.values if x.op is Op.CONTRACT]
+    assert sorted(x.size for x in products)[:3] == [8, 8, 16]
+    assert explored.fired.keys() >= {"multiply-by-one", "select-first", "merge-matmuls"}
+
+
+def test_winograd_applies_to_the_convolution_that_a_batch_norm_is_folded_into():
+    function = on_tensors(lambda x, w, scale, shift: x.conv2d(w) * scale + shift)
+    operands = operand(1, 24, 6, 6), operand(24, 24, 3, 3), *[operand(24, 1, 1)] * 2
+    assert (
+        Explored(function, *operands, invariant=[1, 2, 3]).verify_of_reals().fired["winograd"] == 2
+    )
 
 
 @pytest.mark.parametrize("from_the_left", [False, True])
@@ -45,7 +72,7 @@ def test_a_long_chain_becomes_products_with_vectors(from_the_left):
 
 
 def test_a_chain_that_would_gain_nothing_is_left_alone():
-    assert not Explored(chain, SQUARE, SQUARE, SQUARE).other_forms()
+    assert not Explored(chain, SQUARE, SQUARE, SQUARE).other_enodes()
 
 
 def test_shared_work_is_not_done_twice():
@@ -75,7 +102,7 @@ def test_commuted_and_transposed_forms_are_not_offered():
     def function(a, b):
         return build.permute(matmul(build.permute(a, (1, 0)), b), (1, 0)) * a / 2
 
-    assert not Explored(function, SQUARE, SQUARE).verify().other_forms()
+    assert not Explored(function, SQUARE, SQUARE).verify().other_enodes()
 
 
 def test_long_concatenations_calls_and_empty_values_pass_through():
@@ -117,24 +144,23 @@ FUSIONS = {
 
 @pytest.mark.parametrize("disabled", ["", *FUSIONS])
 def test_what_fuses(disabled):
-    assert set(FUSIONS) == {name for name in rule_names() if name.startswith("fuse-")}
+    assert set(FUSIONS) == set(FUSION_RULES)
     pairs = [(first, second) for first in STEPS for second in STEPS]
 
     def function(x):
         produced = {kind: step(x) for kind, step in STEPS.items()}
         return [node for p, c in pairs for node in (produced[p], STEPS[c](produced[p]))]
 
-    explored = Explored(function, operand(3, 3, 3), disable=[disabled, "slice-of-slice"])
+    explored = Explored(function, operand(3, 3, 3), disable=["slice-of-slice"])
     edges = zip(explored.outputs[::2], explored.outputs[1::2], strict=True)
-    fused = {
-        pair for pair, edge in zip(pairs, edges, strict=True) if edge in explored.found.fusible
-    }
+    fusible = fusible_edges(explored.found, [disabled])
+    fused = {pair for pair, edge in zip(pairs, edges, strict=True) if edge in fusible}
     assert fused == {pair for name in FUSIONS if name != disabled for pair in FUSIONS[name]}
 
 
 def test_a_scatter_times_one_still_fuses_into_nothing():
     explored = Explored(lambda x: -(STEPS["scatter"](x) * 1), SQUARE)
-    assert explored.ops() == [Op.SCATTER, Op.NEG] and not explored.found.fusible
+    assert explored.ops() == [Op.SCATTER, Op.NEG] and not fusible_edges(explored.found, ())
 
 
 def result_of(explored, *arrays):
@@ -193,19 +219,19 @@ def inference(groups, bias):
 
 @pytest.mark.parametrize(("groups", "bias"), [(1, False), (1, True), (2, True)])
 def test_batch_norm_folds_into_a_convolution(groups, bias):
-    explored = Explored(*inference(groups, bias), steady=range(1, 7))
+    explored = Explored(*inference(groups, bias), invariant=range(1, 7))
     explored.verify(exact=False, specials=(0, 0.002, 0.01))
     preferred = ancestors(explored.outputs)
     assert all(node.size <= 216 for node in preferred if node.op is Op.MUL)
     (convolution,) = (node for node in preferred if node.op is Op.CONTRACT)
     assert convolution.inputs[1].op is Op.MUL
-    assert [form.op for form in explored.other_forms()] == [Op.ADD]
+    assert [enode.op for enode in explored.other_enodes()] == [Op.ADD]
 
 
 @pytest.mark.parametrize("changing", [1, 3, 4, 5])
-def test_batch_norm_stays_unless_weights_and_statistics_are_steady(changing):
-    explored = Explored(*inference(1, True), steady={*range(1, 7)} - {changing})
-    assert not explored.other_forms()
+def test_batch_norm_stays_unless_weights_and_statistics_are_invariant(changing):
+    explored = Explored(*inference(1, True), invariant={*range(1, 7)} - {changing})
+    assert not explored.other_enodes()
 
 
 def test_a_scale_that_varies_along_the_batch_is_not_folded():
@@ -213,15 +239,17 @@ def test_a_scale_that_varies_along_the_batch_is_not_folded():
         return matmul(x, w) * build.expand(scale, (8, 8)) + build.expand(shift, (8, 8))
 
     column = operand(8, 1)
-    assert not Explored(function, SQUARE, SQUARE, column, column, steady=[1, 2, 3]).other_forms()
+    assert not Explored(
+        function, SQUARE, SQUARE, column, column, invariant=[1, 2, 3]
+    ).other_enodes()
 
 
 def test_projections_of_one_input_merge():
     function = on_tensors(lambda x, *weights: [x.linear(w).exp() for w in weights])
     explored = Explored(function, operand(2, 3, 8), operand(4, 8), operand(2, 8), operand(5, 8))
-    forms = explored.verify().other_forms()
-    assert [form.op for form in forms] == [Op.SLICE] * 3
-    (merged,) = {form.inputs[0] for form in forms}
+    enodes = explored.verify().other_enodes()
+    assert [enode.op for enode in enodes] == [Op.SLICE] * 3
+    (merged,) = {enode.inputs[0] for enode in enodes}
     assert merged.shape == (2, 3, 11) and merged.inputs[1].inputs == tuple(explored.inputs[1:])
     assert explored.ops().count(Op.CONTRACT) == 3
 
@@ -233,9 +261,9 @@ def listing():
 
     found = Explored(function, SQUARE, SQUARE, SQUARE, VECTOR).found
     place = {value: at for at, value in enumerate(found.values)}
-    forms = [form for value in place for form in (value, *found.other_forms.get(value, ()))]
-    lines = [f"{form} {form.attr} {[place[x] for x in form.inputs]}" for form in forms]
-    return f"{lines} {sorted((place[p], place[c]) for p, c in found.fusible)} {found.report}"
+    enodes = [enode for value in place for enode in (value, *found.other_enodes.get(value, ()))]
+    lines = [f"{enode} {enode.attr} {[place[x] for x in enode.inputs]}" for enode in enodes]
+    return f"{lines} {found.report}"
 
 
 def run_python(script, **environment):
@@ -280,6 +308,6 @@ def test_a_cache_key_needs_no_egglog():
     script = """
 import sys
 from zyxc.egraph import rule_names, rules_digest
-print(rules_digest(), len(rule_names()), "egglog" in sys.modules)
+print(rules_digest(), len(rule_names()), "_egglog" in sys.modules)
 """
     assert run_python(script) == [f"{rules_digest()} {len(rule_names())} False"]

@@ -107,9 +107,10 @@ def test_attention_between_projections_and_in_a_training_step():
     (match,) = explored.verify(exact=False, specials=[0]).found.matches
     assert [x.shape for x in match.inputs] == [(2, 3, 5, 4)] * 3
     assert match.scalars == (0.01,)
-    # The cheapest form transposes inside the product; the way through the match must remain.
+    # The cheapest e-node transposes inside the product; the way through the match must remain.
     assert any(
-        match.outputs[0] in form.inputs for form in explored.found.values + explored.other_forms()
+        match.outputs[0] in enode.inputs
+        for enode in explored.found.values + explored.other_enodes()
     )
 
 
@@ -117,7 +118,7 @@ def test_attention_between_projections_and_in_a_training_step():
     ("found", "function", "operands"),
     [
         (SOFTMAX, lambda x: x.softmax(0), [SQUARE]),
-        (SOFTMAX, lambda x: x.softmax(-1), [operand(2, 3, 4)]),
+        (SOFTMAX, lambda x: x.softmax(1), [operand(3, 3, 3)]),
         (SOFTMAX, lambda x: x.softmax(-1), [operand(4, 8, dtype=DType.F64)]),
         (SOFTMAX, lambda x: (e := (x - x.max(1, keepdim=True)).exp()) / e.sum(1), [SQUARE]),
         (SOFTMAX, lambda x: (e := (x - x.min(1, keepdim=True)).exp()) / e.sum(1, True), [SQUARE]),
@@ -127,7 +128,7 @@ def test_attention_between_projections_and_in_a_training_step():
         (SDPA, lambda q, k, v: attention(q, k, v, 0.3), [HEADS] * 3),
         (SDPA, lambda q, k, v: attention(q, k, v, 0.35356), [HEADS] * 3),
         (SWIGLU, lambda a, b: a / ((-a).exp() + 2) * b, [MATRIX] * 2),
-        (SWIGLU, lambda a, b: a / ((-b).exp() + 1) * b, [MATRIX] * 2),
+        (SWIGLU, lambda a, b: a / ((-b).exp() + 1) * a, [MATRIX] * 2),
         (
             pattern(lambda a, b: a.exp() + b * 0.0, MATRIX, MATRIX),
             lambda a, b: a.exp() + b * -0.0,
@@ -141,7 +142,7 @@ def test_near_misses(found, function, operands):
 
 def test_a_broadcast_that_the_reference_does_itself_is_not_stored():
     (match,) = matches(SWIGLU, lambda a, b: a.silu() * b, MATRIX, operand(8))
-    assert match.inputs[1].shape == (1, 8)
+    assert match.operands[1].shape == (1, 8)
 
 
 def test_halving_either_way():
@@ -151,12 +152,10 @@ def test_halving_either_way():
 
 def test_views_in_between():
     assert_whole(SWIGLU, lambda a, b: a.silu().T.reshape(32).reshape(8, 4).T * b, MATRIX, MATRIX)
-    for view in (lambda x: x.T, lambda x: x.reshape(8, 4)):
-        explored = explore(
-            SWIGLU, lambda a, b, view=view: view(a.silu()) * b, MATRIX, operand(8, 4)
-        )
-        (match,) = explored.found.matches
-        assert match.inputs[0].inputs == (explored.inputs[0],)
+    assert_whole(SWIGLU, lambda a, b: a.silu().reshape(8, 4) * b, MATRIX, operand(8, 4))
+    explored = explore(SWIGLU, lambda a, b: a.silu().T * b, MATRIX, operand(8, 4))
+    (match,) = explored.found.matches
+    assert match.inputs[0].inputs == (explored.inputs[0],)
 
 
 @pytest.mark.parametrize(

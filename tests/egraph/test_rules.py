@@ -1,4 +1,4 @@
-"""Each rule fires, and every form that it adds has the right value, at NaN, inf and -0 too."""
+"""Each rule fires, and every e-node that it adds has the right value, at NaN, inf and -0 too."""
 
 import functools
 import itertools
@@ -18,14 +18,15 @@ from tests.egraph.harness import (
     operand,
     verify_whole_egraph,
 )
-from zyxc.egraph import rule_names
-from zyxc.egraph.terms import constant_text, parse_constant
+from zyxc.egraph import fast_rule_names, rule_names
+from zyxc.egraph.egglog.terms import constant_text, parse_constant
 from zyxc.errors import DTypeError
 from zyxc.graph import build
 from zyxc.graph.build import cast, concat, expand, narrow, pad, permute, reshape, where
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node, constant
 from zyxc.graph.ops import BINARY, UNARY, Op
+from zyxc.plan.fusion.rules import FUSION_RULES
 
 F, INT, BOOL = operand(12, 10), operand(12, 10, dtype=DType.I32), operand(12, 10, dtype=DType.Bool)
 CUBE, ROW = operand(3, 4, 5), operand(1, 10)
@@ -34,9 +35,10 @@ CUBE, ROW = operand(3, 4, 5), operand(1, 10)
 class Case(NamedTuple):
     function: Any
     operands: tuple = (F,)
-    ops: list | None = None  # what the preferred forms must come to
+    ops: list | None = None  # what the preferred e-nodes must come to
     exact: bool = True
-    steady: tuple = ()
+    invariant: tuple = ()
+    of_reals: bool = False  # It may lose a NaN or the sign of a zero.
 
 
 def batch_norm(x, w, mean, scale, shift):
@@ -44,14 +46,14 @@ def batch_norm(x, w, mean, scale, shift):
     return (y - expand(mean, y.shape)) * expand(scale, y.shape) + expand(shift, y.shape)
 
 
-def softmax_by_division(x):
-    powers = (x - build.spread(build.reduce(x, Op.MAX, [1]), [1], x.shape)).apply(Op.EXP)
-    return powers / build.spread(build.reduce(powers, Op.ADD, [1]), [1], x.shape)
-
-
 def broadcast_product(a, b):
     shape = (12, 7, 10)
     return build.reduce(build.spread(a, [1], shape) * build.spread(b, [0], shape), Op.ADD, [2])
+
+
+def softmax_by_division(x):
+    powers = (x - build.spread(build.reduce(x, Op.MAX, [1]), [1], x.shape)).apply(Op.EXP)
+    return powers / build.spread(build.reduce(powers, Op.ADD, [1]), [1], x.shape)
 
 
 def offsets(x):
@@ -140,9 +142,9 @@ CASES = {
     ),
     "slice-of-pad": Case(lambda x: narrow(pad(x, 1, 3, 2, 7), 1, 3, 10), ops=[]),
     "sum-of-pads": Case(
-        lambda a, b: pad(b, 0, 24, 0) + pad(a, 0, 12, 12) + pad(b, 0, 0, 24),
-        (F, F),
-        [Op.ADD, Op.ADD, Op.CONCAT],
+        lambda a, b, c: pad(c, 0, 24, 0) + pad(a, 0, 12, 12) + pad(b, 0, 0, 24),
+        (F, F, F),
+        [Op.ADD, Op.ADD, Op.ADD, Op.CONCAT],
     ),
     "commute-contraction": Case(
         lambda a, b: [
@@ -192,6 +194,34 @@ CASES = {
         (F, operand(10, 3)),
         [Op.CAST, Op.PAD, Op.CAST, Op.CONTRACT],
     ),
+    "select-first": Case(
+        lambda x, w, i: [
+            narrow(softmax_by_division(matmul(x, w)), 0, 11, 1),
+            build.gather(matmul(-x, w), i, 1),
+            narrow(flat(matmul(x + 1, w)), 0, 1, 9, 11),
+        ],
+        (F, operand(10, 10), operand(12, 2, dtype=DType.I32)),
+        exact=False,
+    ),
+    "repeat-last": Case(
+        lambda x, w: matmul(reshape(build.spread(x, [1], (12, 3, 10)), (36, 10)), w),
+        (F, operand(10, 3)),
+    ),
+    "sum-first": Case(
+        lambda x, w: build.reduce(matmul(x, w) * 2, Op.ADD, [0, 1]),
+        (F, operand(10, 9)),
+        of_reals=True,
+    ),
+    "one-hot-product": Case(
+        lambda x, w: matmul(where(offsets(x).equals(1), x, 0), w),
+        (F, operand(10, 9)),
+        of_reals=True,
+    ),
+    "common-factor": Case(
+        lambda x, a, b: matmul(x, a) - matmul(x, b),
+        (F, operand(10, 9), operand(10, 9)),
+        of_reals=True,
+    ),
     "winograd": Case(
         lambda x, w: build.contract(
             build.window(build.window(x, 1, 3), 2, 3), "chwij", w, "fcij", "fhw"
@@ -203,47 +233,46 @@ CASES = {
         lambda x, w, mean, scale, shift: batch_norm(x, w, mean, scale, shift + 0),
         (operand(12, 3), operand(3, 10), ROW, ROW, ROW),
         exact=False,
-        steady=(1, 2, 3, 4),
+        invariant=(1, 2, 3, 4),
     ),
-    "match-subtracted-constant": Case(lambda x, i: [x - 3, x - -0.0, i - 7], (F, INT)),
-    "match-constant-divisor": Case(lambda x: [x / 3, x / 0, x / math.inf, x / 1e-45], exact=False),
-    "match-rounded-reciprocal": Case(
-        lambda x: [x / math.sqrt(7), x * (1 / math.sqrt(7))], exact=False
-    ),
-    "match-reciprocal": Case(
-        lambda a, b: [a / b.apply(Op.SQRT), a / (b.apply(Op.EXP) + 1), softmax_by_division(a)],
-        (F, F),
-        exact=False,
-    ),
-    "match-unary-of-view": Case(lambda x: -permute(expand(x, (3, 10)), (1, 0)), (ROW,)),
-    "match-binary-of-views": Case(lambda a, b: flat(a) - flat(b), (F, F)),
-    "match-view-and-constant": Case(lambda x: flat(x) < 2),
-    "match-lower-triangle": Case(lambda x: where(offsets(x) <= 0, x, -math.inf)),
-    "match-upper-triangle": Case(lambda x: where(where(offsets(x) >= 1, x.like(2), 0) > 1, 3, x)),
-    "match-constant-and-view": Case(lambda x: 2 / flat(x)),
 }
 # Nothing that is traced or built in makes a broadcast that changes no size.
 CASES["identity-expand"] = Case(lambda x: Node(Op.EXPAND, (x,), x.shape, x.dtype), ops=[])
 
 
 def test_every_rule_has_a_case():
-    assert set(CASES) == {name for name in rule_names() if not name.startswith("fuse-")}
+    assert set(CASES) == rule_names()
 
 
 def test_every_rule_is_documented():
     manual = (Path(__file__).parents[2] / "docs" / "rewrites.md").read_text(encoding="utf-8")
-    assert {name for name in rule_names() if f"`{name}`" not in manual} == set()
+    assert {
+        name
+        for name in rule_names().union(FUSION_RULES, ["tile-rows"])
+        if f"`{name}`" not in manual
+    } == set()
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_rule(name):
-    function, operands, ops, exact, steady = CASES[name]
-    explored = Explored(function, *operands, steady=steady).verify(exact)
-    fired = verify_whole_egraph(explored, exact, matching=name.startswith("match-"))
+    function, operands, ops, exact, invariant, of_reals = CASES[name]
+    explored = Explored(function, *operands, invariant=invariant)
+    if of_reals:
+        fired = explored.verify_of_reals().fired
+    else:
+        fired = verify_whole_egraph(explored.verify(exact), exact)
     assert name in explored.fired | fired
     assert explored.found.report.stopped == "saturated"
     assert ops is None or explored.ops() == ops
-    assert name not in Explored(function, *operands, steady=steady, disable=[name]).fired
+    assert name not in Explored(function, *operands, invariant=invariant, disable=[name]).fired
+
+
+@pytest.mark.parametrize("name", sorted(fast_rule_names()))
+def test_a_fast_rule_is_left_out_of_strict_math(name):
+    function, operands, _, _, invariant, _ = CASES[name]
+    assert (
+        name not in Explored(function, *operands, invariant=invariant, math="strict").verify().fired
+    )
 
 
 @pytest.mark.parametrize(
@@ -387,6 +416,7 @@ def _random_graph(random, *inputs):
 def test_random_graphs(seed):
     random = np.random.default_rng(seed)
     square = operand(4, 4, dtype=DType.F64)
-    explored = Explored(lambda *inputs: _random_graph(random, *inputs), square, square)
-    exact = "reassociate-matmul" not in explored.fired
-    verify_whole_egraph(explored.verify(exact), exact)
+    explored = Explored(
+        lambda *inputs: _random_graph(random, *inputs), square, square, math="strict"
+    )
+    verify_whole_egraph(explored.verify())

@@ -61,7 +61,7 @@ def test_a_rule_adds_a_form_until_it_is_disabled_or_removed(add, read, from_file
     assert "cube" in egraph.rule_names() and egraph.rules_digest() != digest
     explored = cubed()
     assert explored.ops() == [Op.MUL, Op.MUL] and explored.fired["cube"] == 1
-    assert [form.op for form in explored.other_forms()] == [Op.POW]
+    assert [enode.op for enode in explored.other_enodes()] == [Op.POW]
     assert cubed(disable=["cube"]).ops() == [Op.POW]
     egraph.remove_rules(rules)
     assert cubed().ops() == [Op.POW] and egraph.rules_digest() == digest
@@ -88,6 +88,17 @@ def test_a_rule_that_never_ends_is_stopped(add):
     assert explored.found.report.stopped == "iteration limit" and explored.ops() == [Op.EXP]
 
 
+def test_every_form_that_is_not_dominated_is_offered(add, read):
+    """Each of the five reads a value that the others do not."""
+    term = '(Binary "max" (Binary "sub" x (Constant "{}" d s)) (Constant "inf" d s))'
+    rules = (f"(rewrite {term.format(n)} {term.format(n + 1)})" for n in range(1, 5))
+    add(read("\n".join(rules)))
+    explored = Explored(
+        lambda x: [(x - 1).apply(Op.MAX, float("inf")), *(x - n for n in range(1, 6))], MATRIX
+    )
+    assert len(explored.verify().other_enodes()) == 4
+
+
 def test_associativity_is_stopped(add, read):
     add(read('(birewrite (Binary "add" (Binary "add" a b) c) (Binary "add" a (Binary "add" b c)))'))
     explored = Explored(lambda *xs: functools.reduce(operator.add, xs), *[operand(2)] * 40)
@@ -95,18 +106,17 @@ def test_associativity_is_stopped(add, read):
     assert "my-rules:1" in explored.fired
 
 
-def test_a_file_may_have_relations_guards_and_fusions(add, read):
+def test_a_file_may_have_relations_and_guards(add, read):
     text = """
 (relation Even (String))
 (Even "cos")
 (rule ((= e (Unary op (Unary "neg" x))) (Even op) (= d (dtype x)) (float d))
       ((union e (Unary op x))) :name "even")
-(rule ((Feeds p c "reduction" "contraction")) ((Fuse p c)) :ruleset fuse :name "fuse-more")
 """
     add(read(text))
     explored = Explored(on_tensors(lambda x: (-x).cos().sum(1) @ x), MATRIX).verify(exact=False)
     assert explored.ops() == [Op.COS, Op.REDUCE, Op.CONTRACT]
-    assert explored.fired.keys() >= {"even", "fuse-more"}
+    assert "even" in explored.fired
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
@@ -145,7 +155,7 @@ def test_the_digest_follows_rules_and_not_comments(read):
         ("(rewrite x)", "left and a right side"),
         ('(rewrite (Unary "neg" x) x :subsume)', "takes only"),
         ('(rewrite (Unary "neg" x) x :name "a b")', "is no name"),
-        ('(rewrite (Unary "neg" x) x :ruleset load)', "only ruleset"),
+        ('(rewrite (Unary "neg" x) x :ruleset fuse)', "cannot choose its ruleset"),
         ("(run 100)", r"\(run\) is not supported"),
         ('(include "other.egg")', r"\(include\) is not supported"),
         ('(rule ((= e (Unary "neg" x))) ((delete (Unary "neg" x))))', "delete is not supported"),

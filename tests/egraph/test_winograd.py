@@ -15,7 +15,7 @@ def plain_convolutions_look_slow(monkeypatch, empty_cache):
     estimate = Generated.estimate
 
     def biased(kernel, schedule):
-        steps = kernel.piece.program.instructions
+        steps = kernel.fused_op.program.instructions
         sums_over_taps = any(s.op is Op.CONTRACT and min(s.attr.left) == -3 for s in steps)
         return estimate(kernel, schedule) + sums_over_taps
 
@@ -25,7 +25,7 @@ def plain_convolutions_look_slow(monkeypatch, empty_cache):
 def frozen_convolution(x, weight, **options):
     x, weight = Tensor(x), Tensor(weight)
     with zyxc.Tape(x) as tape:
-        frozen = tape.freeze([x.conv2d(weight, padding=1)], **options)
+        frozen = tape.freeze([x.conv2d(weight, padding=1)], math="fast", **options)
     return frozen, frozen.replay([x])[0].numpy()
 
 
@@ -41,7 +41,7 @@ def test_values_and_the_reach_of_a_nan_are_those_of_the_plain_convolution(sides)
     x[0, 3, 4, 7] = x[1, 0, -1, -1] = x[1, 66, 0, 5] = np.nan
     frozen, found = frozen_convolution(x, weight)
     expected = torch.conv2d(*(torch.tensor(a).double() for a in (x, weight)), padding=1).numpy()
-    assert is_transformed(frozen)
+    assert is_transformed(frozen) and "Math: fast, using winograd." in frozen.explain()
     np.testing.assert_array_equal(np.isnan(found), np.isnan(expected))
     np.testing.assert_allclose(found, expected, atol=1e-4)
 

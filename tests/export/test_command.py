@@ -28,7 +28,7 @@ with zyxc.register_pattern("mine", lambda a: a * 2 + 1, [x], lambda match: {}, "
     zyxc.jit(lambda x: x * 2 + 1)(x)
 """
 FORCED_BLAS = """
-from zyxc.rewrites import blas
+from zyxc.rewrites.patterns import blas
 a, b = Tensor.ones(3, 4), Tensor.ones(4, 5).realize()
 source = lambda match: blas._source(blas._library(), False, False, match)
 with zyxc.register_pattern("forced", lambda a, b: a @ b, [a, b], source, "c", force=True):

@@ -32,7 +32,7 @@ def test_a_convolutional_network_on_threads(tmp_path, monkeypatch):
     step = frozen(lambda x: [(y := network(x)).softmax(-1), y.argmax(1)], Tensor.ones(8, 3, 18, 18))
     build(folder := exported(step, tmp_path / "out"), *STRICT, "-std=c11")
     assert "#define MODEL_THREADS 3" in (folder / "model.h").read_text()
-    assert step._plan.executable.setups
+    assert step._plan.executable.prepacks
     images = Tensor.randn(8, 3, 18, 18)
     assert_same_bits(folder, [images], step.replay([images]))
 

@@ -41,7 +41,7 @@ def database(server):
 @pytest.fixture
 def join(server, database, monkeypatch):
     """Makes workers in this process, which are patient enough for any machine."""
-    monkeypatch.setattr("zyxc.tune.farm.member.BEAT_SECONDS", 0.2)
+    monkeypatch.setattr("zyxc.tune.farm.member.HEARTBEAT_SECONDS", 0.2)
     with contextlib.ExitStack() as stack:
 
         def join(study="nightly", url=None, say=print):

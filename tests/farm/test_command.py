@@ -14,7 +14,7 @@ from tests.farm.server import eventually
 from zyxc import Tape, Tensor
 from zyxc.autotune_db import Store, Trial
 from zyxc.tune.farm.member import Member
-from zyxc.tune.trials import Trials
+from zyxc.tune.measure.trials import TrialRunner
 
 pytestmark = pytest.mark.xdist_group("farm")
 
@@ -22,21 +22,22 @@ pytestmark = pytest.mark.xdist_group("farm")
 WORKER = """
 import json, os, sys, time, zyxc
 from pathlib import Path
-from zyxc.tune import crew, trials
+from zyxc.tune.farm import coordinator
+from zyxc.tune.measure import trials
 
-stalled, attempt = Path(__file__).with_name("stalled"), trials.Trials._try
+stalled, attempt = Path(__file__).with_name("stalled"), trials.TrialRunner.record
 
-def stall(self, proposal, executable):
+def stall(self, proposal, *results):
     if self.count < 2:
-        return attempt(self, proposal, executable)
-    note = [crew.current().name, proposal.kernel.key, proposal.schedule]
+        return attempt(self, proposal, *results)
+    note = [coordinator.current().name, proposal.kernel.key, proposal.schedule]
     stalled.with_suffix(".new").write_text(json.dumps(note))
     os.rename(stalled.with_suffix(".new"), stalled)
     time.sleep(3600)
 
 zyxc.load(Path(__file__).with_name("step.zyxc"))
 if sys.argv[1] == "victim":
-    trials.Trials._try = stall
+    trials.TrialRunner.record = stall
 else:
     while not stalled.exists():
         time.sleep(0.05)
@@ -124,7 +125,7 @@ def test_a_finished_study_gives_a_new_machine_its_plan(
 
 
 def test_finished_trials_outlast_the_server(server, database, tune, tmp_path, monkeypatch):
-    def attempt_and_crash(self, *arguments, attempt=Trials._try):
+    def attempt_and_crash(self, *arguments, attempt=TrialRunner.record):
         attempt(self, *arguments)
         server.stop()
 
@@ -136,7 +137,7 @@ def test_finished_trials_outlast_the_server(server, database, tune, tmp_path, mo
     command = tape, "--storage", server.url(database), *options
     monkeypatch.setenv("ZYXC_CACHE", str(tmp_path / "first"))
     with monkeypatch.context() as patch:
-        patch.setattr(Trials, "_try", attempt_and_crash)
+        patch.setattr(TrialRunner, "record", attempt_and_crash)
         patch.setattr(Member, "_give_up_if_due", hurried)
         status, output = tune(*command)
     assert status == 1 and "warning: lost the storage server" in output

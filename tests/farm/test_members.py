@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import json
 import math
 import threading
 
@@ -14,12 +15,12 @@ from zyxc import BackendError, ZyxcWarning, settings
 from zyxc.autotune_db import Device, Kernel, Trial, Verdict
 from zyxc.autotune_db.encoding import encoded
 from zyxc.backends.devices import backend_for
-from zyxc.fields import Field
-from zyxc.tune import workshop
-from zyxc.tune.crew import Job, working_with
+from zyxc.tune.farm.coordinator import Job, working_with
 from zyxc.tune.farm.log import Log, entry
-from zyxc.tune.timing import Duel
-from zyxc.tune.trials import Trials
+from zyxc.tune.measure import worker_tasks
+from zyxc.tune.measure.timing import Comparison
+from zyxc.tune.measure.trials import TrialRunner
+from zyxc.tune.tunable import code_digest
 from zyxc.tune.tuner import Tuner
 
 pytestmark = pytest.mark.xdist_group("farm")
@@ -50,9 +51,9 @@ def job(body, fingerprint="f00d"):
 
 def trial(body, fingerprint="f00d", seconds=1.0):
     kernel = Kernel(KERNEL.key, KERNEL.family, KERNEL.sizes, "doubling")
-    return Trial(
-        kernel, Device(fingerprint, "c", ""), {"body": body}, "guess", Verdict.OK, "", seconds
-    )
+    device, schedule = Device(fingerprint, "c", ""), {"body": body}
+    code = code_digest(KERNEL, schedule, backend_for("c", settings.current()))
+    return Trial(kernel, device, schedule, "guess", Verdict.OK, "", seconds, code=code)
 
 
 def test_workers_that_start_together_on_an_empty_database_split_the_jobs(join):
@@ -71,7 +72,7 @@ def test_workers_that_start_together_on_an_empty_database_split_the_jobs(join):
 
 def test_other_devices_and_other_studies_do_not_compete(join, device, tuner_of):
     unlike, elsewhere, member = join(), join("weekly"), join()
-    unlike.offer([foreign := trial(1, seconds=1e-12)])
+    unlike.publish([foreign := trial(1, seconds=1e-12)])
     assert unlike.claim({job(0)}) and elsewhere.claim({job(0, device.fingerprint)})
     with tuner_of(member) as tuner:
         assert not tuner.search([(KERNEL, 1)], math.inf, stop_early=False)
@@ -98,7 +99,7 @@ def test_the_first_to_finish_waits_for_the_last_record(join):
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         finishing = pool.submit(early.finish, 300)
         eventually(lambda: said)
-        late.offer([last := trial(0)])
+        late.publish([last := trial(0)])
         assert late.finish() == 0 and finishing.result() == 0
     assert early.records == [last]
 
@@ -110,15 +111,15 @@ def test_times_stay_comparable_when_trials_overlap(
     """Body 2 is 10% faster than body 0, on a machine that is itself faster than the first."""
 
     def outcome(*_):
-        other.offer([trial(meanwhile[0], device.fingerprint, meanwhile[1])])
+        other.publish([trial(meanwhile[0], device.fingerprint, meanwhile[1])])
         other.exchange()
-        return workshop.Outcome(Verdict.OK, "", [54.0], Duel([54.0], [60.0]))
+        return worker_tasks.Result(Verdict.OK, "", [54.0], Comparison([54.0], [60.0]))
 
     other, member = join(), join()
-    other.offer([trial(0, device.fingerprint, 100.0), trial(1, device.fingerprint, 200.0)])
+    other.publish([trial(0, device.fingerprint, 100.0), trial(1, device.fingerprint, 200.0)])
     other.exchange()
     member.exchange()
-    monkeypatch.setattr(Trials, "_outcome", outcome)
+    monkeypatch.setattr(TrialRunner, "_run_in_worker", outcome)
     with tuner_of(member) as tuner:
         tuner.search([(KERNEL, 1)], math.inf, stop_early=False)
         assert tuner.best(KERNEL) == ({"body": best[0]}, pytest.approx(best[1]))
@@ -138,8 +139,8 @@ def test_a_worker_that_was_taken_for_dead_comes_back(join, server, database):
 def test_a_silent_server_is_noticed_and_joined_again(join, server):
     member = join(say=(said := []).append)
     with server.silent():
-        member._board._timeout = 0.5
-        member.offer([made := trial(0)])
+        member._connection._timeout = 0.5
+        member.publish([made := trial(0)])
         with pytest.warns(ZyxcWarning, match=r"lost the storage server \(no answer"):
             assert member.claim({job(1)}) == {job(1)}
     assert member.finish() == 0 and said == ["The storage server is back"]
@@ -148,7 +149,7 @@ def test_a_silent_server_is_noticed_and_joined_again(join, server):
 
 def test_a_server_that_lost_the_study_is_sent_all_of_it_again(join, server, database):
     member = join()
-    member.offer([made := trial(0)])
+    member.publish([made := trial(0)])
     member.exchange()
     server.query(database, "TRUNCATE studies CASCADE")
     with pytest.warns(ZyxcWarning, match="lost the storage server"):
@@ -158,7 +159,7 @@ def test_a_server_that_lost_the_study_is_sent_all_of_it_again(join, server, data
 
 def test_what_the_server_holds_is_checked(join, device, tuner_of):
     vandal, good = join(), encoded(trial(0))
-    bad = [good | {"format": 2}, good | {"seconds": -1}, good | {"schedule": {"body": "0; f()"}}]
+    bad = [good | {"format": 99}, good | {"seconds": -1}, good | {"schedule": {"body": "0; f()"}}]
     illegal = trial(99, device.fingerprint, 1e-12)
     for junk in (
         None,
@@ -166,7 +167,7 @@ def test_what_the_server_holds_is_checked(join, device, tuner_of):
         entry("x", [], None, False) | {"claims": [{"schedule": []}]},
         entry("x", [], None, False) | {"records": [*bad, good, encoded(illegal)]},
     ):
-        vandal._board.post(junk)
+        vandal._connection.post(junk)
     with pytest.warns(ZyxcWarning, match="cannot be read") as caught:
         member = join()
     assert len(caught) == 1
@@ -191,7 +192,7 @@ def test_a_study_of_another_program_or_a_newer_zyxc_is_left_alone(join, server, 
 def test_a_job_that_kills_every_worker_is_given_up():
     log, retried = Log(), []
     for worker in "abc":
-        log.read([Field(entry(worker, [], [job(0)], False))], living=set())
+        log.read([entry(worker, [], [job(0)], False)], living=set())
         retried.append(bool(log.orphans))
     assert retried == [True, True, False]
 
@@ -199,6 +200,6 @@ def test_a_job_that_kills_every_worker_is_given_up():
 def test_an_entry_of_format_1_is_read():
     text = """{"worker": "a", "records": [], "done": true,
         "claims": [{"device": "f00d", "kernel": "1-abc", "schedule": {"unroll": 4}}]}"""
-    (log := Log()).read([Field.parse(text)], living={"a"})
+    (log := Log()).read([json.loads(text)], living={"a"})
     assert log.holders == {Job("f00d", "1-abc", frozenset({("unroll", 4)})): "a"}
     assert log.done == {"a"} and not log.faults

@@ -11,9 +11,11 @@ from tests.fuzz.campaign import Campaign
 from tests.fuzz.catalogue import OPS
 from tests.fuzz.plants import PLANTS
 from tests.fuzz.sanitizers import SANITIZERS, runtime_of
+from tests.fuzz.strategies import SIZES
 from tests.fuzz.worker import Worker
 from zyxc import BackendError
 from zyxc.backends.devices import canonical_device
+from zyxc.settings import MATH_MODES
 
 
 def _arguments():
@@ -22,6 +24,9 @@ def _arguments():
     parser.add_argument("--count", type=int, default=1000, help="distinct programs to run")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--ops", nargs="+", choices=OPS, default=OPS, help="use only these")
+    parser.add_argument("--favor", nargs="+", choices=OPS, default=(), help="a third of all steps")
+    parser.add_argument("--math", choices=MATH_MODES, default="strict")
+    parser.add_argument("--sizes", choices=SIZES, default="mixed", help="whether they vary")
     parser.add_argument("--sanitize", choices=SANITIZERS, help="address includes UBSan")
     parser.add_argument("--plant", choices=PLANTS, help="put a fault into the compiler first")
     parser.add_argument("--shrink", type=float, default=120, help="seconds for each failure")
@@ -48,7 +53,8 @@ def _report(tally):
         f"Of their results' elements, {tally['equal']:,} were equal to the bit, "
         f"{tally['close']:,} within rounding, and {tally['open']:,} left open by it."
     )
-    for kind in ("rule", "pattern", "precision", "placement"):
+    kinds = "subprogram", "rule", "used fast rule", "pattern", "tiling", "precision", "placement"
+    for kind in (*kinds, "memory", "size"):
         names = sorted(name for name in tally if name.startswith(f"{kind} "))
         counts = (f"{name.removeprefix(f'{kind} ')} {tally[name]}" for name in names)
         print(f"Programs for each {kind}: {', '.join(counts) or 'none'}.")
@@ -70,7 +76,7 @@ def main():
         contextlib.closing(Worker(folder, given.devices, given.sanitize, given.plant)) as worker,
         contextlib.suppress(KeyboardInterrupt),
     ):
-        campaign = Campaign(worker, given.seed, given.ops)
+        campaign = Campaign(worker, given.seed, given.ops, given.math, given.favor, given.sizes)
         for case, verdict in itertools.islice(_run(campaign, given), given.failures):
             failures += 1
             print(f"\nThis failed: {case}\n{verdict.fault}\n", flush=True)

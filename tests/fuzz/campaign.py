@@ -13,7 +13,7 @@ from hypothesis.database import InMemoryExampleDatabase
 from tests.fuzz import strategies
 
 _BATCH = 100
-_BYTES_PER_CASE = 4096
+_BYTES_PER_CASE = 8192
 
 
 class _Failed(Exception):
@@ -21,9 +21,12 @@ class _Failed(Exception):
 
 
 class Campaign:
-    def __init__(self, worker, seed, ops):
+    def __init__(self, worker, seed, ops, math, favored=(), sizes="mixed"):
         self._worker, self._chance = worker, random.Random(seed)
-        self._cases = functools.partial(strategies.cases, self._chance, worker.devices, ops)
+        self._cases = functools.partial(
+            strategies.cases, self._chance, worker.devices, ops, math, favored, sizes
+        )
+        self._must_vary = sizes == "varying"
         self.programs = set()  # the digests of those that ran clean
         self.tally = collections.Counter()
 
@@ -38,7 +41,8 @@ class Campaign:
                 sources[drawn[-1]] = source
         verdicts = dict(zip(sources, self._worker.verdicts(list(sources)), strict=False))
         for verdict in verdicts.values():
-            if verdict.is_of_interest and verdict.program not in self.programs:
+            counts = verdict.is_of_interest and (verdict.tally["size any"] or not self._must_vary)
+            if counts and verdict.program not in self.programs:
                 self.programs.add(verdict.program)
                 self.tally += verdict.tally
         for case in [case for case, verdict in verdicts.items() if verdict.fault]:

@@ -7,14 +7,19 @@ class Case(NamedTuple):
     """Whatever the numbers are, it is a valid program. Smaller ones give a simpler program."""
 
     start: bytes  # the choices for the first tensor
-    steps: tuple[tuple[str, bytes], ...]  # each op's name, and its choices
+    steps: tuple[tuple, ...]  # each op's name, its choices, and the steps of each of its bodies
     is_large: bool = False  # has sizes that fill blocks of tiles
     plan: int = 0  # seeds the extraction and the schedules; 0 leaves them to the cost model
     values: int = 0  # seeds the inputs
     precision: str | None = None
+    math: str = "strict"
     disable: tuple[str, ...] = ()
+    smallest_block: int = 0  # of a repeated block that is outlined; 0 leaves it to the planner
+    tile_rows: int = 0  # the fewest in a block, with tiling at any size; 0 leaves it to the rule
+    memory: float | None = None  # a budget, as a share of the peak without one
     threads: int = 1
     flags: str = ""  # for the C compiler
+    bounds: bytes = b""  # the choices for the symbols, if sizes vary
 
 
 class Choices:

@@ -7,23 +7,28 @@ import numpy as np
 from tests.fuzz.cases import Choices
 from zyxc import DType, Tensor
 from zyxc.graph import build
-from zyxc.graph.node import ancestors
+from zyxc.graph.node import ancestors, next_serial
+from zyxc.graph.sizes.symbols import Size, Symbol, exact_quotient, most, same, symbols_in, value_of
 from zyxc.tensor.handle import node_of, view_of
+from zyxc.tensor.ops.dynamic import with_shape
 
 _SMALL = (2, 1, 1, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 33)
 _LARGE = (2, 1, 3, 5, 15, 24, 31, 32, 48, 64, 65, 100, 129, 257, 300, 1031)
 _MOST_ELEMENTS, _MOST_AXES = 40_000, 5
+_MOST_VARYING_NODES = 300  # With their masks, the few larger programs would take most of the time.
+_MOST_DIFFERENTIATED_NODES = 2_000
 _DTYPES = (*[DType.F32] * 12, DType.F64, DType.BF16, DType.I32, *DType)
 _INDEX_DTYPES = (DType.I64, DType.I32, *(dtype for dtype in DType if dtype.is_integer))
 _WHOLE_CONSTANTS = (1, 0, -1, 2, 3, 7, 0, 1)
 _CONSTANTS = (1, 0.0, -0.0, -1, 2, 0.5, 3, 0.1, 0.0, 1, math.inf, -math.inf, math.nan)
 
 
-def op(weight):
-    """An op takes a Graph and a node, and gives a node, or None if it does not apply."""
+def op(weight, bodies=0):
+    """An op takes a Graph, a node and its bodies. It gives a node, or None if it does not apply."""
 
     def weighted(function):
         function.weight = weight  # how often it is drawn
+        function.bodies = bodies
         return function
 
     return weighted
@@ -33,24 +38,52 @@ class TooLarge(Exception):
     pass
 
 
+def _symbols(choices, is_large):
+    """An example is at or near the bound, so that most ops apply."""
+    symbols = []
+    for name in "abc"[: choices.among(1, 2, 2, 3)]:
+        high = choices.among(*(n for n in (_LARGE if is_large else _SMALL) if n > 1))
+        low = 0 if choices.one_in(16) else 1
+        symbols.append(Symbol(name, low, high, max(1, high - choices.among(0, 1, high // 2))))
+    return symbols
+
+
+def _elements(shape):
+    return math.prod(max(most(size), 1) for size in shape)
+
+
 class Graph(Choices):
     """Its choices are those of the step that is being recorded."""
 
     def __init__(self, case, tape, ops):
         super().__init__(case.start)
-        self.tape, self.is_large = tape, case.is_large
+        self.tape, self.is_large, self._ops = tape, case.is_large, ops
         self.inputs, self.state, self.held = [], [], []
         self.limits = {}  # for each tensor of indices, by identity, the size that they index
         self._assigned = []
+        self.symbols = _symbols(Choices(case.bounds), case.is_large) if case.bounds else []
+        for symbol in self.symbols:  # Others may have only sizes that follow from it.
+            self.tensor((Size.of(symbol),), DType.U8)
+        began = next_serial()
         self.values = [self.leaf(self._shape(), self.dtype(), self.among(self.inputs, None))]
-        for name, choices in case.steps:
-            self.refill(choices)
-            self._record(ops[name])
+        for step in case.steps:
+            if not self.symbols or next_serial() - began < _MOST_VARYING_NODES:
+                self._record(*step)
 
-    def _record(self, function):
+    def nested(self, steps, given):
+        """`given`, and what `steps` make of them and of the values so far. Only they see these."""
+        outer, choices = self.values, self._bytes
+        self.values = [*outer, *given]
+        for step in steps:
+            self._record(*step)
+        values, self.values, self._bytes = self.values[len(outer) :], outer, choices
+        return values
+
+    def _record(self, name, choices, *bodies):
+        self.refill(choices)
         x = self.among(*self.values[-1:] * 3 * len(self.values), *self.values)
         try:
-            result = function(self, x)
+            result = self._ops[name](self, x, *bodies)
             if result is not None:
                 self.require_room(result.shape)
                 self.values.append(result)
@@ -58,7 +91,12 @@ class Graph(Choices):
             pass
 
     def require_room(self, shape):
-        if math.prod(max(size, 1) for size in shape) > _MOST_ELEMENTS or len(shape) > _MOST_AXES:
+        if _elements(shape) > _MOST_ELEMENTS or len(shape) > _MOST_AXES:
+            raise TooLarge
+
+    def require_room_for_gradient(self, target):
+        """Each gradient nearly triples a graph, and repeated blocks take gradients of gradients."""
+        if len(ancestors([target])) > _MOST_DIFFERENTIATED_NODES:
             raise TooLarge
 
     def outputs(self):
@@ -69,12 +107,20 @@ class Graph(Choices):
         return list(map(view_of, [*unread, *extra] or self.values[-1:]))
 
     def size(self):
+        if self.symbols and self.one_in(2):
+            return self.varying_size()
         return 0 if self.one_in(64) else self.among(*(_LARGE if self.is_large else _SMALL))
+
+    def varying_size(self):
+        return Size.of(self.among(*self.symbols))
 
     def _shape(self):
         shape = [self.size() for _ in range(self.among(1, 0, 1, 2, 2, 2, 2, 2, 2, 3, 3, 3, 4))]
-        while math.prod(max(size, 1) for size in shape) > _MOST_ELEMENTS:
-            shape[shape.index(max(shape))] //= 3
+        if self.symbols and not symbols_in(shape):
+            shape[:1] = [self.varying_size()]
+        while _elements(shape) > _MOST_ELEMENTS:
+            size = max(shape, key=most)
+            shape[shape.index(size)] = most(size) // 3
         return tuple(shape)
 
     def dtype(self):
@@ -84,13 +130,23 @@ class Graph(Choices):
         return len(x.shape) - 1 - self.below(len(x.shape))
 
     def tensor(self, shape, dtype, role=None):
-        """An input, a steady tensor or one that may become state. Its values come later."""
+        """An input, an invariant tensor or one that may become state. Its values come later."""
         self.require_room(shape)
-        tensor = Tensor(np.zeros(shape, dtype.numpy))
-        if role is None:
-            role = self.among(self.inputs, self.held, self.state)
-        role.append(tensor)
+        tensor = Tensor(np.zeros(tuple(map(value_of, shape)), dtype.numpy))
+        if symbols_in(shape):  # Only an input can be of another size on each replay.
+            tensor, role = view_of(with_shape(tensor, tuple(shape))), self.inputs
+        tensor._created_at = -1  # Even if a body makes it, it outlives that body.
+        (self.role() if role is None else role).append(tensor)
         return tensor
+
+    def tensor_of(self, node):
+        """A tape differentiates with respect to a tensor from outside only by that very tensor."""
+        captures = self.tape._recording._captures.values()
+        tensors = (cell() for cell, alias in captures if alias is node)
+        return next((each for each in tensors if each is not None), view_of(node))
+
+    def role(self):
+        return self.among(self.inputs, self.held, self.state)
 
     def leaf(self, shape, dtype, role=None):
         return node_of(self.tensor(shape, dtype, role))
@@ -112,7 +168,9 @@ class Graph(Choices):
 
     def earlier(self, x):
         """Another value with as many elements if there is one, in the shape and dtype of `x`."""
-        y = self.among(*[y for y in self.values[::-1] if y.size == x.size and y is not x] or [x])
+        y = self.among(
+            *[y for y in self.values[::-1] if same(y.size, x.size) and y is not x] or [x]
+        )
         if self.one_in(3):
             y = build.permute(y, reversed(range(len(y.shape))))
         return build.cast(build.reshape(y, x.shape), x.dtype)
@@ -124,6 +182,8 @@ class Graph(Choices):
     def partner(self, x):
         """A second operand for `x`."""
         kind = self.among("number", "number", *["earlier", "broadcast"] * 3, "leaf", "self", "iota")
+        if kind == "number" and self.symbols and self.one_in(3):
+            return x.like(self.varying_size())
         if kind == "earlier":
             return self.earlier(x)
         if kind == "broadcast":
@@ -146,11 +206,14 @@ class Graph(Choices):
         while len(shape) > rank:
             shape[:2] = [shape[0] * shape[1]]
         while len(shape) < rank:
-            size = max(shape, default=1)
-            factor = self.among(*(n for n in range(1, 40) if size % n == 0))
-            at = shape.index(size) if shape else 0
+            at, size = max(enumerate(shape), key=lambda each: most(each[1]), default=(0, 1))
+            factors = (*range(1, 40), *map(Size.of, symbols_in(size)))
+            factor = self.among(*(n for n in factors if exact_quotient(size, n) is not None))
             shape[at : at + 1] = [factor, size // factor] if shape else [1]
         return build.reshape(x, tuple(shape))
+
+    def with_fixed_axis(self, x, axis):
+        return build.pad(x, axis, 0, most(x.shape[axis]) - x.shape[axis])
 
     def with_axis(self, x):
         x = x if x.shape else self.with_rank(x, 1)

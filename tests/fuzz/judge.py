@@ -6,20 +6,20 @@ sum, an infinity, the sign of a zero. Only the kind of a NaN is free.
 
 import collections
 import dataclasses
+import itertools
 import math
 
 import numpy as np
 
+from tests.fuzz.unrolling import unrolled
 from zyxc import DType
 from zyxc.graph.dtypes import as_dtype
-from zyxc.graph.ops import Op
-from zyxc.tune.rounding import Ball, Limits, radii, radius_of
+from zyxc.graph.interpreter import evaluate
+from zyxc.graph.ops import Op, Reduction
+from zyxc.tune.verify.error_bounds import Interval, Limits, bound_of, error_bounds
 
-# docs/rewrites.md allows these more than the rounding of the graph as it was written.
-_LOOSE_RULES = frozenset({"reassociate-matmul", "winograd", "fold-batch-norm"})
 _LOOSE_ULPS = 16
-# These have other intermediate values, which may overflow where the graph's own do not.
-_REGROUPING = _LOOSE_RULES | {"merge-sums", "attention"}
+_LONG_SUM = 4  # terms; the additions of a shorter sum are held to the order of the trace
 
 
 class Mismatch(AssertionError):
@@ -27,15 +27,13 @@ class Mismatch(AssertionError):
 
 
 class Judge:
-    def __init__(self, program, applied=(), *, may_flush=False):
-        """`applied` names rules and patterns. With `may_flush`, any subnormal may count as zero."""
+    def __init__(self, program, fast_rules=(), *, may_flush=False):
+        """Only `fast_rules` get an allowance. With `may_flush`, a subnormal may count as zero."""
         results = (*program.outputs, *(at for _, at in program.updates))
-        self._program = dataclasses.replace(program, outputs=results, checks=(), updates=())
-        families = {name.partition("/")[0] for name in applied}
-        self._is_loose, self._may_flush = bool(families & _LOOSE_RULES), may_flush
-        self._is_regrouped = bool(families & _REGROUPING)
-        self._is_folded = "fold-batch-norm" in families
-        # Elements that were "equal", "close" within their radius, or "open" to any value.
+        self._program = dataclasses.replace(program, outputs=results, updates=())
+        self._is_loose, self._may_flush = bool(fast_rules), may_flush
+        self._is_folded = "fold-batch-norm" in fast_rules
+        # Elements that were "equal", "close" within their error bound, or "open" to any value.
         self.tally = collections.Counter()
 
     def compare(self, inputs, found, expected):
@@ -43,44 +41,93 @@ class Judge:
             unequal = [~_is_same(*pair) for pair in zip(found, expected, strict=True)]
             self.tally["equal"] += sum(int((~each).sum()) for each in unequal)
             if any(each.any() for each in unequal):
-                allowed = radii(self._program, inputs, self._radius)
+                *allowed, _ = self._error_bounds(inputs)
                 results = zip(found, expected, unequal, allowed, strict=True)
                 for number, result in enumerate(results):
                     self._explain(number, *result)
 
-    def _explain(self, number, found, expected, unequal, radius):
-        is_open = unequal & np.isinf(radius)
-        # Each of the two is within the radius of the true value.
+    def is_path_open(self, inputs):
+        """Whether rounding may decide a branch, the length of a loop or a check."""
+        with np.errstate(all="ignore"):
+            return bool(self._error_bounds(inputs)[-1])
+
+    def _error_bounds(self, inputs):
+        self._sums = _Sums(self._program.input_count)
+        return error_bounds(unrolled(self._program, inputs), inputs, self._bound)
+
+    def _explain(self, number, found, expected, unequal, bound):
+        is_open = unequal & np.isinf(bound)
+        # Each of the two is within the error bound of the true value.
         distance = np.abs(found.astype(np.float64) - expected.astype(np.float64))
-        is_close = unequal & ~is_open & (radius > 0) & (distance <= 2 * radius)
+        is_close = unequal & ~is_open & (bound > 0) & (distance <= 2 * bound)
         if (wrong := unequal & ~is_open & ~is_close).any():
             at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
             raise Mismatch(
                 f"{wrong.sum()} of the {wrong.size} elements of result {number} differ; at "
-                f"{list(at)} it has {found[at]} for {expected[at]} ± {2 * radius[at]:.3g}"
+                f"{list(at)} it has {found[at]} for {expected[at]} ± {2 * bound[at]:.3g}"
             )
         self.tally.update(close=int(is_close.sum()), open=int(is_open.sum()))
 
-    def _radius(self, instruction, value, operands, is_demanded):
+    def _bound(self, instruction, value, operands, is_required_cast):
         """The tuner's, widened by what only some devices and rules may do."""
         is_product = instruction.op is Op.CONTRACT
-        allowances = [_flushable] * (self._may_flush or is_product)  # BF16's instruction flushes.
-        allowances += [_open_if_huge] * self._is_regrouped + [
-            _open_unless_ordinary
-        ] * self._is_loose
+        allowances = [_flushable] if self._may_flush else []
+        if self._is_loose:
+            allowances += [_open_if_huge, _open_unless_ordinary]
         for allow in allowances:
             operands = list(map(allow, operands))
-        radius = radius_of(instruction, value, operands, is_demanded)
+        bound = bound_of(instruction, value, operands, is_required_cast)
+        bound = np.maximum(bound, self._sums.bound(instruction, value, operands))
         if self._is_loose and is_product and instruction.dtype.is_float and value.size:
-            radius = radius + _by_largest(instruction, *operands)
+            bound = bound + _by_largest(instruction, *operands)
         if self._is_folded and instruction.op is Op.ADD and instruction.dtype.is_float:
             # Only a shift of -0 shows the sign of a scaled zero, which the rule may lose.
             is_negative_zero = (value == 0) & np.signbit(value)
-            radius = radius + Limits.of(instruction.dtype).smallest * is_negative_zero
-        result = Ball(value, radius)
+            bound = bound + Limits.of(instruction.dtype).smallest * is_negative_zero
+        result = Interval(value, bound)
         for allow in allowances:
             result = allow(result)
-        return result.radius
+        return result.bound
+
+
+class _Sums:
+    """A long chain of additions is one sum, with those of its terms that are sums, in any order."""
+
+    def __init__(self, input_count):
+        self._positions = itertools.count(input_count)
+        self._known = {}  # by position: the number of terms, and the sum of all their magnitudes
+
+    def bound(self, instruction, value, operands):
+        """Call it for each instruction in turn."""
+        at, op = next(self._positions), instruction.op
+        if not instruction.dtype.is_float or not operands:
+            return 0.0
+        parts = zip(instruction.operands, operands, strict=True)
+        counts, bulks = zip(*(self._known.get(n, (1, x.magnitude)) for n, x in parts), strict=True)
+        in_double = instruction._replace(dtype=DType.F64)
+        if op is Op.CONTRACT or (op is Op.REDUCE and instruction.attr.combine is Op.ADD):
+            self._known[at] = 1, evaluate(in_double, [each.magnitude for each in operands])
+        elif op in (Op.RESHAPE, Op.PERMUTE):
+            self._known[at] = 1, evaluate(in_double, bulks)
+        elif op is Op.ADD and not instruction.dtype.is_half:
+            self._known[at] = sum(counts), np.asarray(sum(bulks))
+            if sum(counts) >= _LONG_SUM:
+                return _reordered(instruction, value, operands, sum(bulks))
+        return 0.0
+
+
+def _reordered(addition, value, operands, bulk):
+    """The error bound of a sum of both operands, and of two terms for what cancelled in them."""
+    half = np.asarray(np.abs(bulk - sum(each.magnitude for each in operands)) / 2)
+    half = half.astype(value.dtype)
+    terms = [
+        *operands,
+        Interval(half, np.where(np.isfinite(half), 0, math.inf)),
+        Interval(-half, 0.0),
+    ]
+    stacks = ([np.broadcast_to(x, value.shape) for x in xs] for xs in zip(*terms, strict=True))
+    total = addition._replace(op=Op.REDUCE, attr=Reduction(Op.ADD, (0,)))
+    return bound_of(total, value, [Interval(*map(np.stack, stacks))])
 
 
 def _is_same(found, expected):
@@ -91,30 +138,35 @@ def _is_same(found, expected):
     return np.asarray((found.view(bits) == expected.view(bits)) | both_nan)
 
 
-def _flushable(ball):
-    dtype = as_dtype(ball.value.dtype)
+def _flushable(interval):
+    dtype = as_dtype(interval.value.dtype)
     if not dtype.is_float or dtype is DType.F16:
-        return ball
-    smallest, size = Limits.of(dtype).smallest, ball.magnitude
+        return interval
+    smallest, size = Limits.of(dtype).smallest, interval.magnitude
     is_subnormal = (size > 0) & (size < smallest)
-    return ball._replace(radius=ball.radius + smallest * is_subnormal)
+    return interval._replace(bound=interval.bound + smallest * is_subnormal)
 
 
-def _open_if_huge(ball):
-    dtype = as_dtype(ball.value.dtype)
+def _open_if_huge(interval):
+    """Other intermediate values may overflow where the graph's own do not."""
+    dtype = as_dtype(interval.value.dtype)
     if not dtype.is_float:
-        return ball
-    is_huge = ball.magnitude > Limits.of(dtype.accumulator).largest ** 0.25
-    return ball._replace(radius=np.where(is_huge, math.inf, ball.radius))
+        return interval
+    is_huge = interval.magnitude > Limits.of(dtype.accumulator).largest ** 0.25
+    return interval._replace(bound=np.where(is_huge, math.inf, interval.bound))
 
 
-def _open_unless_ordinary(ball):
+def _open_unless_ordinary(interval):
     """An infinity may become NaN, and a tiny factor underflow with another partner."""
-    dtype = as_dtype(ball.value.dtype)
+    dtype = as_dtype(interval.value.dtype)
     if not dtype.is_float:
-        return ball
-    is_tiny = (ball.magnitude > 0) & (ball.magnitude < Limits.of(dtype.accumulator).smallest ** 0.5)
-    return ball._replace(radius=np.where(is_tiny | ~np.isfinite(ball.wide), math.inf, ball.radius))
+        return interval
+    is_tiny = (interval.magnitude > 0) & (
+        interval.magnitude < Limits.of(dtype.accumulator).smallest ** 0.5
+    )
+    return interval._replace(
+        bound=np.where(is_tiny | ~np.isfinite(interval.wide), math.inf, interval.bound)
+    )
 
 
 def _by_largest(instruction, left, right):
@@ -122,5 +174,5 @@ def _by_largest(instruction, left, right):
     labels, _ = instruction.attr
     depth = math.prod(n for label, n in zip(labels, left.value.shape, strict=True) if label < 0)
     epsilon, smallest, _ = Limits.of(instruction.dtype)
-    bulk = depth * math.prod((x.magnitude + x.radius).max(initial=0) for x in (left, right))
+    bulk = depth * math.prod((x.magnitude + x.bound).max(initial=0) for x in (left, right))
     return _LOOSE_ULPS * epsilon * bulk + smallest**0.5 if math.isfinite(bulk) else math.inf

@@ -7,15 +7,19 @@ import itertools
 import random
 from unittest import mock
 
-from tests.kernel.pieces import random_schedule
+from tests.kernel.fused_ops import random_schedule
+from tests.tiled.forcing import small_tiles
+from zyxc.kernel.lower.layout import choose_layouts
 from zyxc.plan import placement, search
-from zyxc.plan.costs import Cost, Costs
+from zyxc.plan.cache.store import PlanStore
+from zyxc.plan.extract.costs import Cost, Costs
+from zyxc.plan.fusion import values
 from zyxc.plan.hooks import intercepting
-from zyxc.plan.store import PlanStore
-from zyxc.rewrites import blas
+from zyxc.plan.subprograms import repeats
+from zyxc.rewrites.patterns import blas
 from zyxc.tune.tunable import Generated
 
-_GUESSED_SHARE = 0.2  # of kernels, which run under one of their template's own guesses
+_DEFAULT_SHARE = 0.2  # of kernels, which run under one of their template's default schedules
 _USUAL_LENGTH, _DRAWS = 2000, 4
 _KERNEL_SECONDS = 1e-5
 _PATTERN_SECONDS = _COPY_SECONDS = 1e-6  # Less, since they seldom get a chance.
@@ -30,7 +34,8 @@ class _RandomCosts(Costs):
         self._seed, self._scheduled = next(seeds), set()
 
     def _look_up(self, kernel):
-        usual = _KERNEL_SECONDS if isinstance(kernel, Generated) else _PATTERN_SECONDS
+        is_usual = isinstance(kernel, Generated) and not kernel.fused_op.is_tiled
+        usual = _KERNEL_SECONDS if is_usual else _PATTERN_SECONDS
         return Cost({}, usual * self._chance(kernel).lognormvariate(0, 1.5), measured=False)
 
     def routine(self, kernel):
@@ -43,10 +48,14 @@ class _RandomCosts(Costs):
         """Any legal one, but the longer its code, the less often: compiling takes most time."""
         chance, lengths = self._chance(kernel), []
         for _ in range(_DRAWS):
-            is_guessed = chance.random() < _GUESSED_SHARE
-            drawn = chance.choice(kernel.guesses) if is_guessed else random_schedule(kernel, chance)
+            is_default = chance.random() < _DEFAULT_SHARE
+            drawn = (
+                chance.choice(kernel.default_schedules)
+                if is_default
+                else random_schedule(kernel, chance)
+            )
             length = sum(len(code.source) for code in kernel.routine(drawn).codes)
-            if chance.random() * length < _USUAL_LENGTH:
+            if kernel.fused_op.is_tiled or chance.random() * length < _USUAL_LENGTH:
                 return drawn
             lengths.append((length, drawn))
         return min(lengths, key=lambda pair: pair[0])[1]
@@ -59,10 +68,26 @@ class _Unloaded:
     """A runner that loads at its first use, so that many plans can be compiled together."""
 
     def __init__(self, load):
-        self._load = functools.cache(load)
+        self.load = functools.cache(load)
 
     def __getattr__(self, name):
-        return getattr(self._load(), name)
+        return getattr(self.load(), name)
+
+
+def _for_short_vectors(nodes, row_major, pinned, lanes=1):
+    """So that the small axes of these programs get a second layout too."""
+    return choose_layouts(nodes, row_major, pinned, min(lanes, 3))
+
+
+def outlining(smallest):
+    """Every repeated block of `smallest` instructions is planned once, whether or not that pays."""
+    if not smallest:
+        return contextlib.nullcontext()
+    return mock.patch.object(repeats, "_is_worthwhile", lambda _, block: len(block) >= smallest)
+
+
+def tiling(rows):
+    return small_tiles(rows) if rows else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -87,7 +112,8 @@ def planning(seed, devices=("c",)):
             placement.copies, "copy_seconds", lambda a, b, _: _COPY_SECONDS * (a != b)
         ),
         mock.patch("zyxc.plan.devices.devices_for_auto", lambda: list(devices)),
-        mock.patch.object(blas, "_SMALLEST", _SMALLEST_FOR_BLAS),
+        mock.patch.object(values, "choose_layouts", _for_short_vectors),
+        mock.patch.object(blas, "_MIN_MULTIPLY_ADDS", _SMALLEST_FOR_BLAS),
         mock.patch.multiple(PlanStore, read=lambda _: None, write=lambda *_: None),
     ):
         yield

@@ -1,14 +1,17 @@
 """Faults to plant in the compiler, which show that the fuzzer can find one."""
 
+import dataclasses
 import math
 import tempfile
 from pathlib import Path
 from unittest import mock
 
 import zyxc
-from zyxc.backends.executable import Form
-from zyxc.kernel.nest import Span
-from zyxc.plan.assembly import _Assembly
+from zyxc.graph.ops import Op
+from zyxc.graph.sizes.padding import _Padding
+from zyxc.kernel.loop_nests import Span
+from zyxc.plan.lower.assembly import _Emitter, _Shared
+from zyxc.plan.subprograms.linking import _Linker
 
 
 def rule():
@@ -35,12 +38,39 @@ def tile():
 
 def arena():
     """Values in the arena get room for one element too few, which alignment nearly always hides."""
-    temporary = _Assembly._temporary
+    add = _Shared.add
 
-    def short(assembly, form):
-        return temporary(assembly, Form((max(1, math.prod(form.shape) - 1),), form.dtype))
+    def short(shared, kind, shape, *others):
+        shape = (max(1, math.prod(shape) - 1),) if kind == "arena" else shape
+        return add(shared, kind, shape, *others)
 
-    mock.patch.object(_Assembly, "_temporary", short).start()
+    mock.patch.object(_Shared, "add", short).start()
 
 
-PLANTS = {plant.__name__: plant for plant in (rule, tile, arena)}
+def loop():
+    """On the CPU, a reverse scan runs forwards."""
+    views = _Emitter._views
+
+    def forwards(emitter, control, bases):
+        return views(emitter, dataclasses.replace(control, reverse=False), bases)
+
+    mock.patch.object(_Emitter, "_views", forwards).start()
+
+
+def link():
+    """Every copy of a repeated block reads the first copy's weights."""
+    value_of = _Linker._value
+
+    def first(linker, value, number):
+        return value_of(linker, value, 0 if value.op is Op.INPUT else number)
+
+    mock.patch.object(_Linker, "_value", first).start()
+
+
+def mask():
+    """A reduction takes in what lies beyond a size that varies."""
+    masked = _Padding.mask
+    mock.patch.object(_Padding, "mask", lambda self, x, axes, *_: masked(self, x, axes)).start()
+
+
+PLANTS = {plant.__name__: plant for plant in (rule, tile, arena, loop, link, mask)}

@@ -9,6 +9,8 @@ from zyxc.graph import build
 from zyxc.graph.checks import checked_indices
 from zyxc.graph.narrow import WIDE
 from zyxc.graph.ops import BINARY, COMPARISONS, UNARY, Op
+from zyxc.graph.sizes.symbols import Size, maximum, most, value_of
+from zyxc.tensor.axes import span_of
 
 _MOST_MULTIPLICATIONS = 3_000_000
 _COMBINES = (Op.ADD, Op.ADD, Op.ADD, Op.MAX, Op.MIN, Op.MUL)
@@ -27,7 +29,7 @@ def _applied(graph, ops, x, *other):
     return graph.among(*results) if results else x ^ True
 
 
-def _combined(graph, x, y):
+def combined(graph, x, y):
     usual = [Op.ADD, Op.MUL, Op.SUB] * 5
     pair = (y, x) if graph.one_in(3) else (x, y)
     return _applied(graph, [*usual, *_in_order(BINARY - COMPARISONS)], *pair)
@@ -45,7 +47,7 @@ def unary(graph, x):
 
 @op(12)
 def binary(graph, x):
-    return _combined(graph, x, graph.partner(x))
+    return combined(graph, x, graph.partner(x))
 
 
 @op(3)
@@ -85,16 +87,22 @@ def expand(graph, x):
 def narrow(graph, x):
     x, axis = graph.with_axis(x)
     size, step = x.shape[axis], graph.among(1, 1, 1, -1, 2, 3, -2)
+    if graph.symbols:
+        ends = (None, None, 1, -1, 2, -3, size // 2, graph.varying_size())
+        start, count, step = span_of(slice(graph.among(*ends), graph.among(*ends), step), size)
+        return build.narrow(x, axis, start, count, step) if most(count) else build.flip(x, axis)
     skipped = graph.below(size // 2 + 1)
-    most = -(-(size - skipped) // abs(step))
-    count = 0 if graph.one_in(32) else graph.among(most, most - graph.below(most))
+    left = -(-(size - skipped) // abs(step))
+    count = 0 if graph.one_in(32) else graph.among(left, left - graph.below(left))
     return build.narrow(x, axis, skipped if step > 0 else size - 1 - skipped, count, step)
 
 
 @op(3)
 def pad(graph, x):
     x, axis = graph.with_axis(x)
-    before, after = (graph.among(1, 0, 2, 3, 17) for _ in range(2))
+    before, after = (
+        graph.among(1, 0, 2, 3, 17, *map(Size.of, graph.symbols[:1])) for _ in range(2)
+    )
     fill = graph.among(0, graph.number(x.dtype))
     return build.pad(x, axis, before, after, fill, step=graph.among(1, 1, 1, 2, 3))
 
@@ -103,7 +111,7 @@ def pad(graph, x):
 def window(graph, x):
     x, axis = graph.with_axis(x)
     size, step, dilation = graph.among(2, 3, 1, 5), graph.among(1, 2, 3), graph.among(1, 1, 2)
-    missing = max(0, (size - 1) * dilation + 1 - x.shape[axis])
+    missing = maximum(0, (size - 1) * dilation + 1 - x.shape[axis])
     return build.window(build.pad(x, axis, 0, missing), axis, size, step, dilation)
 
 
@@ -123,7 +131,7 @@ def reduce(graph, x):
     axes, combine = {axis, *(a for a in range(len(x.shape)) if graph.one_in(4))}, _combine(graph, x)
     reduced = build.reduce(x, combine, axes)
     if graph.one_in(3):
-        return _combined(graph, x, build.spread(reduced, sorted(axes), x.shape))
+        return combined(graph, x, build.spread(reduced, sorted(axes), x.shape))
     return reduced
 
 
@@ -151,13 +159,13 @@ def _indices(graph, x, axis):
 @op(3)
 def gather(graph, x):
     x, axis = graph.with_axis(x)
-    return build.gather(x, _indices(graph, x, axis), axis) if x.shape[axis] else None
+    return build.gather(x, _indices(graph, x, axis), axis) if value_of(x.shape[axis]) else None
 
 
 @op(2)
 def scatter(graph, x):
     x, axis = graph.with_axis(x)
-    if not x.shape[axis]:
+    if not value_of(x.shape[axis]):
         return None
     combine = graph.among(None, Op.MAX, Op.MIN, *[Op.ADD] * 2 * (x.dtype is not DType.Bool))
     indices = _indices(graph, x, axis)
@@ -173,7 +181,7 @@ def product(graph, x, other_of):
     shared = [axis for axis in kept if len(kept) > 1 and graph.one_in(3)]
     added = {name: graph.size() for name in graph.among("n", "n", "n", "n", "", "np")}
     sizes |= added
-    if math.prod(sizes.values()) > _MOST_MULTIPLICATIONS:
+    if math.prod(map(most, sizes.values())) > _MOST_MULTIPLICATIONS:
         raise TooLarge
     labels, result = graph.order([*shared, *summed, *added]), [*kept, *added]
     other = other_of(tuple(sizes[label] for label in labels))

@@ -11,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 
+from zyxc.backends.c import arenas
 from zyxc.backends.c.dialect import CPrinter
 from zyxc.backends.c.runner import CRunner
 from zyxc.graph import memory
@@ -64,8 +65,8 @@ def keep_buffers_apart():
         load(runner, executable, binaries)
         for buffer, place in enumerate(executable.places):
             if place.kind == "arena":
-                garbage = np.full(place.form.nbytes, 0xFF, np.uint8)
-                runner._point(buffer, garbage.view(place.form.dtype.numpy))
+                garbage = np.full(place.type.nbytes, 0xFF, np.uint8)
+                runner._set_buffer(buffer, garbage.view(place.type.dtype.numpy))
 
     def code_with_arrays(printer, function, arguments):
         printed = code(printer, function, arguments)
@@ -78,4 +79,5 @@ def keep_buffers_apart():
 
     mock.patch.object(CRunner, "__init__", load_apart).start()
     mock.patch.object(CPrinter, "code", code_with_arrays).start()
+    mock.patch.object(arenas, "_WORTH_SHARING", math.inf).start()
     mock.patch.object(memory, "_WORTH_ALIGNING", math.inf).start()

@@ -6,7 +6,7 @@ import numpy as np
 
 from zyxc import DType
 from zyxc.graph.memory import copied
-from zyxc.tune.rounding import Limits
+from zyxc.tune.verify.error_bounds import Limits
 
 # One for each replay. Sums of the first are exact in any order, so that every term counts.
 KINDS = ("dyadic", "special", "normal")

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import zyxc
+from tests.gpu import sizes
 from tests.gpu.gate import frozen_gate, registered
 from tests.gpu.training import training_step
 from tests.patterns.harness import normal, patterns_in
 from zyxc import Tape, Tensor
-from zyxc.backends import split
+from zyxc.backends import multi_device
 from zyxc.backends.c.runner import CRunner
 from zyxc.cli import main
 from zyxc.graph.ops import LEAVES, VIEWS, Op
@@ -31,7 +32,7 @@ def costs(gpu, empty_cache, monkeypatch):
 
     def set_costs(of_kernel, of_copy=1e-6):
         def estimate(kernel, schedule):
-            ops = {step.op for step in kernel.piece.program.instructions}
+            ops = {step.op for step in kernel.fused_op.program.instructions}
             return of_kernel(kernel._backend.device, ops, kernel.key)
 
         monkeypatch.setattr(Generated, "estimate", estimate)
@@ -126,14 +127,19 @@ def test_an_independent_copy_overlaps_with_kernels(gpu, costs, monkeypatch):
     a, b = map(Tensor, normal((4, 4), (4, 4)))
     with Tape(a, b) as tape:
         frozen = tape.freeze([a.tanh() @ b], device="auto")
-    meeting, move, run, met = threading.Barrier(2, timeout=60), split.moved, CRunner.run, []
+    meeting, move, run, met = (
+        threading.Barrier(2, timeout=60),
+        multi_device.copy_to_gpu,
+        CRunner.run,
+        [],
+    )
 
     def slow_move(contents, device):
         if np.array_equal(contents, b.numpy()):
             met.append(meeting.wait())
         return move(contents, device)
 
-    monkeypatch.setattr(split, "moved", slow_move)
+    monkeypatch.setattr(multi_device, "copy_to_gpu", slow_move)
     monkeypatch.setattr(CRunner, "run", lambda self: (met.append(meeting.wait()), run(self))[1])
     np.testing.assert_allclose(frozen.replay([a, b])[0], np.tanh(a.numpy()) @ b.numpy(), atol=1e-5)
     assert sorted(met) == [0, 1]
@@ -184,3 +190,13 @@ def test_zyxc_tune_takes_a_plan_that_spans_devices(gpu, costs, tmp_path, capsys)
     with pytest.raises(SystemExit) as stop:
         main(["tune", str(tmp_path / "step.zyxc"), "--budget", "0.001"])
     assert stop.value.code == 0 and "step.zyxc: tuning" in capsys.readouterr().out
+
+
+def test_a_plan_whose_sizes_vary_spans_two_devices(gpu, costs):
+    def function(x, w):
+        return [((x @ w).tanh().mT @ x).tanh().mean(0)]
+
+    costs(products_suit_the_gpu)
+    step = sizes.frozen(function, shapes := [("B", "T", 16), (16, 16)], device="auto")
+    assert step.plan.device == f"c+{gpu}"
+    sizes.assert_like_eager(step, function, shapes)

@@ -12,13 +12,13 @@ from tests.patterns.harness import normal
 from zyxc import BackendError, Tape, Tensor, nn
 from zyxc.backends.devices import canonical_device
 from zyxc.backends.gpu import platforms
-from zyxc.backends.gpu.driver import MOST_PENDING, Adapter, OutOfMemory
+from zyxc.backends.gpu.driver import MAX_PENDING, Adapter, OutOfMemory
 
 
 @pytest.fixture
 def traffic(gpu, monkeypatch):
     """The bytes of each upload and download, and the count of allocations, as they happen."""
-    with platforms.opened(gpu).driver() as driver:
+    with platforms.open_device(gpu).driver() as driver:
         calls = {"upload": [], "download": [], "allocate": []}
         for name, seen in calls.items():
 
@@ -119,7 +119,7 @@ def test_slices_at_any_offset(gpu):
 
 
 def test_out_of_memory_raises_after_the_pool_has_given_back_its_own(gpu, monkeypatch):
-    device, attempts = platforms.opened(gpu), []
+    device, attempts = platforms.open_device(gpu), []
     Tensor(np.ones(5000), device=gpu)
 
     def refuse(nbytes):
@@ -136,7 +136,7 @@ def test_out_of_memory_raises_after_the_pool_has_given_back_its_own(gpu, monkeyp
 
 def test_more_memory_than_the_device_has(gpu):
     with pytest.raises(BackendError, match="device='c'"):
-        platforms.opened(gpu).block(1 << 42)
+        platforms.open_device(gpu).block(1 << 42)
 
 
 @pytest.mark.parametrize("gpu", ["opencl"], indirect=True)
@@ -145,11 +145,11 @@ def test_replays_that_nothing_reads_do_not_pile_up(gpu):
     with Tape() as tape:
         count.assign(count + 1)
         step = tape.freeze([])
-    for _ in range(3 * MOST_PENDING):
+    for _ in range(3 * MAX_PENDING):
         step.replay([])
-    with platforms.opened(gpu).driver() as driver:
-        assert len(driver.pending) == MOST_PENDING
-    assert count.item() == 3 * MOST_PENDING
+    with platforms.open_device(gpu).driver() as driver:
+        assert len(driver.pending) == MAX_PENDING
+    assert count.item() == 3 * MAX_PENDING
 
 
 def read_in_child(tensor, connection):

@@ -10,7 +10,7 @@ import pytest
 from tests import devices
 from tests.availability import unavailable
 from tests.gpu.schedules import faults
-from tests.kernel.pieces import CASES
+from tests.kernel.fused_ops import CASES
 from zyxc import settings
 from zyxc.backends.devices import backend_for
 
@@ -25,6 +25,13 @@ def sample(request, device, seed, one_in):
 def test_random_schedules(gpu, seed, request):
     names = sample(request, request.node.callspec.params["gpu"], seed, one_in=6)
     assert faults(backend_for(gpu, settings.current()), names, seed) == []
+
+
+@pytest.mark.parametrize("seed", SEEDS[:2])
+def test_random_schedules_with_oneapis_subgroups(seed, request, monkeypatch):
+    backend = backend_for(devices.use(devices.ONEAPI, monkeypatch), settings.current())
+    assert backend.target.subgroup == 16
+    assert faults(backend, sample(request, "opencl", f"oneapi {seed}", one_in=2), seed) == []
 
 
 def under_oclgrind(script, log, *arguments):
@@ -57,12 +64,22 @@ def test_random_schedules_are_clean_under_oclgrind(seed, request, tmp_path):
     assert under_oclgrind(_SCHEDULES, tmp_path / "log", f"oclgrind {seed}", *names) == ""
 
 
+def test_sizes_that_vary_are_clean_under_oclgrind(tmp_path):
+    script = """
+from tests.gpu.sizes import drawn
+from tests.kernel.checking import faults_among
+for name in "softmax", "channels first", "scan":
+    assert not faults_among(drawn(backend, name, 0), backend)
+"""
+    assert under_oclgrind(script, tmp_path / "log") == ""
+
+
 def test_attention_is_clean_under_oclgrind(tmp_path):
     script = """
-from tests.patterns.attention import both_ways, operands, sdpa
+from tests.tiled.attention import both_ways, operands, sdpa
 from tests.patterns.harness import assert_agree
 arrays = operands((1, 2), 35, 67, 5, 17, shared=(1, 1))
-assert_agree(*both_ways("attention/causal", sdpa(is_causal=True), arrays), arrays)
+assert_agree(*both_ways(sdpa(is_causal=True), arrays), arrays)
 """
     assert under_oclgrind(script, tmp_path / "log") == ""
 

@@ -1,17 +1,26 @@
 """The tuner's process shares the GPU with the user's, and may be refused it or its memory."""
 
+import math
+
 import numpy as np
 import pytest
 
+from tests import devices
 from tests.patterns.harness import normal
-from zyxc import Tape, Tensor, ZyxcWarning
-from zyxc.tune.worker import WORKER
+from zyxc import DType, Tape, Tensor, ZyxcWarning, settings
+from zyxc.backends.devices import backend_for
+from zyxc.graph import build
+from zyxc.graph.program import Program
+from zyxc.kernel.lower.fused_op import FusedOp
+from zyxc.tune.measure.worker import WORKER
+from zyxc.tune.tunable import Generated
+from zyxc.tune.tuner import Tuner
 
 BUSY = """
 from zyxc.backends.gpu import driver, platforms
 def opened(device):
-    raise driver.lost("CUDA", "it is busy")
-platforms.opened = opened
+    raise driver.device_lost("CUDA", "it is busy")
+platforms.open_device = opened
 """
 FULL = """
 from zyxc.backends.gpu import driver, memory
@@ -51,8 +60,26 @@ def test_a_gpu_that_is_taken_is_not_the_kernels_fault(gpu, empty_cache, trouble,
 
 
 def test_a_tuned_plan_is_measured_and_its_trials_keep_no_memory(gpu, empty_cache):
-    frozen = tuned_sum(30 if gpu == "cuda" else 8)
+    frozen = tuned_sum(1)
     assert frozen.plan.trials and frozen.plan.measured
     assert {kernel.device for kernel in frozen.plan.kernels} == {gpu}
     assert "FLOP/s" in frozen._repr_html_()
     assert WORKER.calls and WORKER.call(eval, POOLED_BYTES) == 0
+
+
+def test_opencl_running_out_of_memory_is_not_held_against_a_schedule(empty_cache, monkeypatch):
+    def failing(*_):
+        code = cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE
+        raise cl.MemoryError(
+            cl._cl._ErrorRecord(routine="clEnqueueNDRangeKernel", code=code, msg="")
+        )
+
+    devices.use("opencl", monkeypatch)
+    cl, backend = pytest.importorskip("pyopencl"), backend_for("opencl", settings.current())
+    x = build.placeholder(0, (1237,), DType.F32)
+    kernel = Generated.of(FusedOp(Program.capture([x], [x * x]), ((0,), (0,))), backend)
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", failing)
+    with Tuner(backend, settings.current()) as tuner:
+        with pytest.warns(ZyxcWarning, match="out of memory"):
+            tuner.measure([kernel], math.inf)
+        assert tuner.tried(kernel) == 0

@@ -5,13 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zyxc.graph import build
+from zyxc.graph import build, control
 from zyxc.graph.checks import check
 from zyxc.graph.dtypes import DType
+from zyxc.graph.inline import Inline
 from zyxc.graph.interpreter import interpret
-from zyxc.graph.node import ancestors, constant
-from zyxc.graph.ops import Op
+from zyxc.graph.node import Node, ancestors, constant
+from zyxc.graph.ops import Callee, CallResult, Op
 from zyxc.graph.program import Program
+from zyxc.graph.transforms.gradients import checkpointed, with_gradient
+
+CALLED = CallResult(Callee("pattern", "", (), is_forced=False), 0, lambda *_: {})
 
 
 def evaluated(*nodes):
@@ -24,7 +28,7 @@ def node(values, dtype=None):
 
 
 class Sample(NamedTuple):
-    """`function` of one F64 node for each array ends in the primitive `op`."""
+    """`function` of one node for each array ends in the primitive `op`."""
 
     op: Op
     function: Callable
@@ -79,7 +83,7 @@ def contracting(left, right, result):
 REPEATED = [[2, 0, 2, 2], [1, 1, 0, 1]]
 WITH_ZEROS = np.array([[0.0, 1.5, -2, 0.5, 3], [2, 0, 0.5, 0, -1], [1, 2, 3, 0.5, -1]])
 COMBINERS = named("ADD MUL MAX MIN")
-ANYWHERE = "NEG ABS EXP EXP2 EXPM1 SIN COS ATAN SINH COSH TANH ASINH ERF ERFC"
+ANYWHERE = "BARRIER NEG ABS EXP EXP2 EXPM1 SIN COS ATAN SINH COSH TANH ASINH ERF ERFC"
 
 DIFFERENTIABLE = [
     *(elementwise(op, (-2, 2)) for op in named(ANYWHERE)),
@@ -90,6 +94,8 @@ DIFFERENTIABLE = [
     elementwise(Op.POW, (0.5, 2), (-2, 3)),
     sample(Op.WHERE, lambda a, b: build.where(node([True, False, True]), a, b), (3,), (3,)),
     sample(Op.ALIAS, build.alias, (3,)),
+    sample(Op.CALL_SITE, lambda x: Node(Op.CALL_SITE, (x, -x), x.shape, x.dtype, CALLED), (3,)),
+    sample(Op.CHECKPOINT, lambda x: checkpointed(x * x, [x]), (3,)),
     sample(Op.CHECK, lambda x: check(x, constant(0, (), DType.Bool), ValueError, ""), (3,)),
     viewing(Op.RESHAPE, build.reshape, (2, 3), (3, 1, 2)),
     viewing(Op.EXPAND, build.expand, (2, 1), (3, 2, 2)),
@@ -120,4 +126,53 @@ DIFFERENTIABLE = [
     ),
     sample(Op.GATHER, lambda table: build.gather(table, node(REPEATED), 1), (2, 3)),
     *map(scattering, [None, Op.ADD, Op.MAX, Op.MIN]),
+]
+
+
+def running_products(first, sequence, factor):
+    carry, element, scale = (control.parameter_like(first) for _ in range(3))
+    update = (carry * element * scale).apply(Op.SIN)
+    carries = [control.Carry(carry, first, update)]
+    return control.stacked(control.loop(carries, {element: sequence}, {scale: factor}, 4), update)
+
+
+def branching(a, b):
+    x, y = map(control.parameter_like, (a, b))
+    is_rising = build.reshape(build.narrow(a, 0, 0, 1) < build.narrow(a, 0, 1, 1), ())
+    return control.cond(is_rising, {x: a, y: b}, [[x * y], [x - y]])[0]
+
+
+def composite(a, b):
+    x, y = map(control.parameter_like, (a, b))
+    return Inline([x, y], (x * y).apply(Op.SIN)).of([a, b])
+
+
+def product_with_rule(a, b):
+    return with_gradient(a * b, [a, b], lambda g, _, a, b: [g * b, g * a])
+
+
+# These have no adjoint of their own.
+THROUGH_RULES = [
+    sample(Op.RESULT, running_products, (3,), (4, 3), (3,)),
+    sample(Op.RESULT, branching, (3,), (3,)),
+    sample(Op.CALL, composite, (3,), (3,)),
+    sample(Op.CUSTOM_GRADIENT, product_with_rule, (3,), (3,)),
+]
+
+INTEGERS = [np.array([5, -3, 2, 12]), np.array([1, 0, 2, 3])]
+
+NOT_DIFFERENTIABLE = [
+    *(elementwise(op, (-5, 5)) for op in named("FLOOR CEIL ROUND TRUNC")),
+    *(
+        Sample(op, lambda a, b, op=op: a.apply(op, b), INTEGERS)
+        for op in named("AND OR XOR SHL SHR LT LE EQ NE")
+    ),
+    viewing(Op.CAST, build.cast, (3,), DType.I32),
+    viewing(Op.BITCAST, build.bitcast, (3,), DType.I64),
+    sample(Op.DETACH, build.detach, (3,)),
+    sample(Op.CALL, lambda x: build.call("argsort", [x], x.shape, DType.I64, 0), (4, 2)),
+    Sample(
+        Op.GATHER, lambda x, at: build.gather(x, at, 1), [np.eye(2, 3, 0, int), np.array(REPEATED)]
+    ),
+    Sample(Op.SCATTER, lambda x, at: build.scatter(x, at, x, 0, Op.ADD), INTEGERS),
 ]

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from tests.graph.samples import DIFFERENTIABLE, evaluated, node
+from tests.graph.samples import DIFFERENTIABLE, THROUGH_RULES, evaluated, node
 from zyxc.graph import build
-from zyxc.graph.adjoints import ADJOINTS
 from zyxc.graph.dtypes import DType
-from zyxc.graph.gradients import gradients, with_gradient
 from zyxc.graph.node import ancestors
 from zyxc.graph.ops import BITWISE, COMPARISONS, LEAVES, Op
+from zyxc.graph.transforms.adjoints import ADJOINTS
+from zyxc.graph.transforms.gradients import gradients, with_gradient
 
 STEP = 1e-6
 PIECEWISE_CONSTANT = {Op.FLOOR, Op.CEIL, Op.ROUND, Op.TRUNC}
@@ -19,7 +19,8 @@ WITHOUT_GRADIENT |= LEAVES | BITWISE | COMPARISONS
 
 
 def gradient_of(target, sources):
-    return gradients(target, sources, ancestors([target]))
+    found = gradients(target, sources, ancestors([target]))
+    return [each or source.like(0) for each, source in zip(found, sources, strict=True)]
 
 
 def scalar_loss(results):
@@ -39,7 +40,9 @@ def loss_for_order(sample, order, sources):
 
 
 @pytest.mark.parametrize("order", [1, 2])
-@pytest.mark.parametrize("sample", DIFFERENTIABLE, ids=lambda sample: sample.op.name)
+@pytest.mark.parametrize(
+    "sample", DIFFERENTIABLE + THROUGH_RULES, ids=lambda sample: sample.op.name
+)
 def test_gradients_match_finite_differences(sample, order):
     sources = list(map(node, sample.arrays))
     assert sample.function(*sources).op is sample.op
@@ -57,7 +60,8 @@ def test_gradients_match_finite_differences(sample, order):
 
 
 def test_every_op_has_an_adjoint_or_a_reason_not_to():
-    assert set(ADJOINTS) == set(Op) - WITHOUT_GRADIENT - {Op.CUSTOM_GRADIENT}
+    with_rules = {Op.CUSTOM_GRADIENT, Op.CONTROL, Op.RESULT}
+    assert set(ADJOINTS) == set(Op) - WITHOUT_GRADIENT - with_rules
 
 
 def test_every_adjoint_is_tested():

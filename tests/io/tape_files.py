@@ -5,7 +5,7 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from zyxc.tensor import tapefile
+from zyxc.tensor.tracing import tapefile
 
 # Every release must read these.
 SAMPLES = Path(__file__).parent / "samples"

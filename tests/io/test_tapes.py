@@ -14,12 +14,12 @@ import zyxc
 from tests.io.tape_files import SAMPLES, rewritten
 from tests.ops.harness import tables
 from zyxc import DType, FormatError, Tape, TapeError, Tensor, ZyxcWarning, nn, optim
-from zyxc.fields import Field
-from zyxc.graph import encoding
 from zyxc.graph.interpreter import interpret
 from zyxc.graph.ops import MARKERS, Op
+from zyxc.graph.saved import encoding
 from zyxc.plan.hooks import intercepting
-from zyxc.tensor import tapefile
+from zyxc.serialization import convert, dumps, loads
+from zyxc.tensor.tracing import tapefile
 
 
 def training_step(**options):
@@ -92,7 +92,7 @@ def test_another_machine_plans_again(path, empty_cache, monkeypatch):
         for record in tape["records"]:
             record["device"]["fingerprint"] = "another chip"
 
-    rewritten(SAMPLES / "adam_1.zyxc", path, move)
+    rewritten(SAMPLES / "adam_2.zyxc", path, move)
     assert not any(kernel.measured for kernel in zyxc.load(path).plan.kernels)
     monkeypatch.delenv("ZYXC_TUNE")
     assert zyxc.load(path).plan.trials > 0
@@ -108,7 +108,7 @@ def test_a_plan_that_does_not_compute_the_program_is_not_used(path, tmp_path, mo
 
 
 def test_the_samples_still_load(backend):
-    step = zyxc.load(SAMPLES / "adam_1.zyxc")
+    step = zyxc.load(SAMPLES / "adam_2.zyxc")
     assert losses(step, [Tensor([1.0])], 2) == pytest.approx([0.8, 0.7])
 
 
@@ -132,12 +132,13 @@ def test_every_op_has_a_sample_that_still_gives_its_values(interpreted):
 @pytest.mark.parametrize(("reader", "suffix"), [("load", "zyxc"), ("load_weights", "safetensors")])
 def test_bf16_is_read_by_a_process_that_has_not_met_it(interpreted, reader, suffix):
     program = f"import sys, zyxc; zyxc.{reader}(sys.argv[1])"
-    subprocess.run([sys.executable, "-c", program, SAMPLES / f"every_op_1.{suffix}"], check=True)
+    subprocess.run([sys.executable, "-c", program, SAMPLES / f"every_op_2.{suffix}"], check=True)
 
 
 def test_whatever_the_ops_trace_is_read_back(interpreted):
     def round_trip(planner, program, options):
-        assert encoding.decoded(Field.parse(json.dumps(encoding.encoded(program)))) == program
+        saved = loads(dumps(encoding.encoded(program)), encoding.SavedProgram)
+        assert encoding.decoded(saved) == program
         return planner(program, options)
 
     for row in (row for rows in tables().values() for row in rows if row.frozen):
@@ -191,10 +192,11 @@ def test_the_device_and_disabled_rules_are_kept_where_they_exist(path):
     assert loaded.replay([x])[0].item() == 2
 
 
-def test_a_newer_format_is_refused_by_name_and_left_untouched(path):
-    rewritten(SAMPLES / "adam_1.zyxc", path, lambda _, metadata: metadata.update(zyxc_tape="99"))
+@pytest.mark.parametrize(("version", "remedy"), [("1", "save it again"), ("99", "upgrade")])
+def test_an_unsupported_format_is_refused_by_name_and_left_untouched(path, version, remedy):
+    rewritten(SAMPLES / "adam_2.zyxc", path, lambda _, metadata: metadata.update(zyxc_tape=version))
     before = path.read_bytes()
-    with pytest.raises(FormatError, match=r"step\.zyxc: it is a tape of format '99'.*upgrade"):
+    with pytest.raises(FormatError, match=rf"step\.zyxc: .* of format '?{version}.*{remedy}"):
         zyxc.load(path)
     assert path.read_bytes() == before
 
@@ -203,7 +205,7 @@ def test_other_files_are_named_for_what_they_are(path):
     with pytest.raises(FileNotFoundError):
         zyxc.load(path)
     with pytest.raises(FormatError, match=r"zyxc\.load_weights"):
-        zyxc.load(SAMPLES / "every_op_1.safetensors")
+        zyxc.load(SAMPLES / "every_op_2.safetensors")
     for contents in (b"", b"\x80\x04pickle", b"print('a script')"):
         path.write_bytes(contents)
         with pytest.raises(FormatError, match="did not write it"):
@@ -211,7 +213,7 @@ def test_other_files_are_named_for_what_they_are(path):
 
 
 def test_any_truncation_or_flipped_bit_is_noticed(interpreted, path):
-    whole = (SAMPLES / "adam_1.zyxc").read_bytes()
+    whole = (SAMPLES / "adam_2.zyxc").read_bytes()
     for at in [*range(16), *range(16, len(whole), 29), *range(len(whole) - 32, len(whole))]:
         for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
             path.write_bytes(damaged)
@@ -223,8 +225,8 @@ ODD_VALUES = [-1, 0, 1, 2, 3, 7, 2**40, 2**70, 0.5, True, None, [], [0], [1, 0],
 
 
 def test_a_changed_program_is_refused_or_is_sound():
-    """Sound means that each value has the form that its instruction claims."""
-    text = json.dumps(encoding.encoded(tapefile.read(SAMPLES / "every_op_1.zyxc").program))
+    """Sound means that each value has the type that its instruction claims."""
+    text = dumps(encoding.encoded(tapefile.read(SAMPLES / "every_op_2.zyxc").program))
     chance, refused = random.Random(0), 0
     for _ in range(600):
         data = json.loads(text)
@@ -234,7 +236,7 @@ def test_a_changed_program_is_refused_or_is_sound():
             holder, key = holder[key], chance.randrange(len(holder[key]))
         holder[key] = chance.choice(ODD_VALUES)
         try:
-            program = encoding.decoded(Field(data))
+            program = encoding.decoded(convert(data, encoding.SavedProgram))
         except FormatError:
             refused += 1
             continue
@@ -242,8 +244,8 @@ def test_a_changed_program_is_refused_or_is_sound():
         if max(np.prod(step.shape, dtype=float) for step in steps) < 1e6:
             everything = type(program)(steps, program.input_count, tuple(range(len(steps))))
             inputs = [np.ones(each.shape, each.dtype.numpy) for each in program.inputs]
-            forms = [(each.shape, each.dtype) for each in interpret(everything, inputs)]
-            assert forms == [(step.shape, step.dtype.numpy) for step in steps]
+            types = [(each.shape, each.dtype) for each in interpret(everything, inputs)]
+            assert types == [(step.shape, step.dtype.numpy) for step in steps]
     assert 400 < refused < 600
 
 
@@ -255,7 +257,7 @@ def test_a_tape_too_large_for_the_machine_is_refused_before_it_is_planned(path):
         program["steps"].append(huge)
 
     with pytest.raises(MemoryError, match="this machine has"):
-        zyxc.load(rewritten(SAMPLES / "adam_1.zyxc", path, enlarge))
+        zyxc.load(rewritten(SAMPLES / "adam_2.zyxc", path, enlarge))
 
 
 def test_a_failed_save_leaves_the_old_file(interpreted, path, monkeypatch):
@@ -263,9 +265,9 @@ def test_a_failed_save_leaves_the_old_file(interpreted, path, monkeypatch):
         temporary.write_bytes(b"half")
         raise OSError(28, "No space left on device")
 
-    step = zyxc.load(shutil.copyfile(SAMPLES / "adam_1.zyxc", path))
+    step = zyxc.load(shutil.copyfile(SAMPLES / "adam_2.zyxc", path))
     monkeypatch.setattr(safetensors.numpy, "save_file", fail)
     with pytest.raises(OSError, match=r"No space left.*step\.zyxc"):
         step.save(path)
     assert list(path.parent.iterdir()) == [path]
-    assert path.read_bytes() == (SAMPLES / "adam_1.zyxc").read_bytes()
+    assert path.read_bytes() == (SAMPLES / "adam_2.zyxc").read_bytes()

@@ -1,9 +1,11 @@
 import os
 import pickle
+import shutil
 import sys
 import tracemalloc
 
 import gguf
+import huggingface_hub
 import numpy as np
 import pytest
 import safetensors
@@ -49,7 +51,88 @@ def test_files_pass_between_pytorch_and_zyxc(path):
     ours.load_state_dict(load_weights(path))
     save_weights(path, ours)
     assert safetensors.torch.load_file(path)["weight"].tolist() == theirs.weight.tolist()
-    assert safetensors.safe_open(path, "numpy").metadata() == {"zyxc_format": "1"}
+    assert safetensors.safe_open(path, "numpy").metadata() == {"format": "pt", "zyxc_format": "1"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_hugging_face_loads_what_zyxc_saves(tmp_path, dtype):
+    theirs, again = (torch.nn.Linear(3, 2, dtype=dtype) for _ in range(2))
+    save_weights(path := tmp_path / "model.safetensors", theirs)
+    huggingface_hub.load_torch_model(again, tmp_path, strict=True)
+    assert torch.equal(again.weight, theirs.weight)
+    found = huggingface_hub.load_state_dict_from_file(path)["bias"]
+    assert found.dtype is dtype and torch.equal(found, theirs.bias)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn])
+def test_pytorchs_own_tensors_load(dtype):
+    weight = torch.tensor([[1.5, -0.25], [448.0, 0.0], [3.0, 2.0]]).to(dtype).T
+    bias = torch.nn.Parameter(torch.tensor([1.0, -2.0]).to(dtype))
+    (ours := nn.Linear(3, 2)).load_state_dict({"weight": weight, "bias": bias})
+    assert ours.weight.tolist() == [[1.5, 448.0, 3.0], [-0.25, 0.0, 2.0]]
+    assert ours.bias.tolist() == [1.0, -2.0]
+
+
+@pytest.mark.parametrize("kind", ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"])
+def test_every_8_bit_float_is_widened_exactly(path, kind):
+    every = torch.arange(256, dtype=torch.uint8).view(getattr(torch, f"float8_{kind}"))
+    safetensors.torch.save_file({"w": every.reshape(16, 16), "b": torch.ones(2)}, path)
+    loaded, expected = load_weights(path), every.float().numpy()
+    assert (loaded["w"].dtype, loaded["w"].shape) == (DType.F32, (16, 16))
+    found, is_number = loaded["w"].numpy().ravel(), ~np.isnan(expected)
+    assert found[is_number].tobytes() == expected[is_number].tobytes()
+    assert np.isnan(found[~is_number]).all() and loaded["b"].tolist() == [1, 1]
+
+
+def write_complex_safetensors(path):
+    odd = torch.ones(2, dtype=torch.complex64)
+    safetensors.torch.save_file({"weight": torch.tensor(MATRIX), "bias": odd}, path)
+
+
+@pytest.mark.parametrize(
+    ("write", "words"),
+    [
+        (write_complex_safetensors, "'bias' has the type C64"),
+        (lambda path: np.savez(path, weight=MATRIX, bias=[{}, {}]), "'bias' holds pickled objects"),
+        (lambda path: np.savez(path, weight=MATRIX, bias=["a", "b"]), "'bias' has the type <U1"),
+    ],
+)
+@pytest.mark.parametrize("at_once", [0, 1 << 20])
+def test_a_tensor_that_cannot_be_read_fails_when_used(tmp_path, monkeypatch, write, words, at_once):
+    monkeypatch.setattr(weights, "_BYTES_READ_AT_ONCE", at_once)
+    write(path := tmp_path / "w.npz")
+    loaded, model = load_weights(path), nn.Linear(32, 2, bias=False)
+    model.load_state_dict(loaded, strict=False)
+    assert model.weight.tolist() == MATRIX.tolist()
+    for use in (loaded["bias"].numpy, lambda: nn.Linear(32, 2).load_state_dict(loaded)):
+        with pytest.raises(FormatError, match=words):
+            use()
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Linear(8, 4), lambda: nn.Conv1d(5, 4, 3)])
+def test_a_quantized_state_does_not_load_into_the_float_model(path, make):
+    model = make()
+    save_weights(path, zyxc.quantize(model, [Tensor.randn(2, 5, 8)]))
+    before = model.weight.tolist()
+    with pytest.raises(FormatError, match=r"weight is quantized.*zyxc\.quantize"):
+        model.load_state_dict(load_weights(path), strict=False)
+    assert model.weight.tolist() == before
+
+
+@pytest.mark.parametrize("scale", ["weight_scale", "weight_scale_inv"])
+def test_nor_do_8_bit_floats_without_their_scales(path, scale):
+    state = {"weight": torch.ones(1, 2).to(torch.float8_e4m3fn), scale: torch.tensor(0.01)}
+    safetensors.torch.save_file(state, path)
+    with pytest.raises(FormatError, match=f"weight is quantized.*{scale}"):
+        nn.Linear(2, 1).load_state_dict(load_weights(path), strict=False)
+
+
+def test_nor_do_other_bytes_but_wider_integers_do():
+    model = nn.Linear(2, 1, bias=False)
+    with pytest.raises(zyxc.DTypeError, match=r"is U8.*cast it with \.float\(\)"):
+        model.set_params([np.uint8([[1, 200]])])
+    model.load_state_dict({"weight": [[1, 200]]})
+    assert model.weight.tolist() == [[1.0, 200.0]]
 
 
 def test_nested_names_and_prefixes(path):
@@ -149,6 +232,28 @@ def test_a_large_file_overwritten_in_place_is_noticed(path, write, rows, lazily)
     assert model.bias.tolist() == before
 
 
+@every_format
+def test_so_is_a_write_through_a_memory_map(path, write, lazily):
+    write(path, MATRIX)
+    mapped = np.memmap(path, np.uint8, "r+")
+    mapped[:] = mapped  # Only the first write to a page changes the file's date.
+    loaded = load_weights(path)["w"]
+    mapped[len(mapped) // 2 : -24] ^= 1
+    with pytest.raises(FormatError, match=r"written to after|damaged"):
+        loaded.numpy()
+
+
+@every_format
+def test_and_a_copy_that_keeps_the_date(path, write, lazily):
+    write(path, MATRIX)
+    write(other := path.with_name("other"), -MATRIX)
+    shutil.copystat(path, other)
+    loaded = load_weights(path)["w"]
+    shutil.copy2(other, path)
+    with pytest.raises(FormatError, match=r"written to after|damaged"):
+        loaded.numpy()
+
+
 def test_a_loaded_model_no_longer_needs_the_file(path, lazily):
     save_weights(path, {"weight": MATRIX})
     model = nn.Linear(32, 2, bias=False)
@@ -173,17 +278,10 @@ def test_truncation_anywhere_is_found_on_loading(path, write, lazily):
         (lambda path: torch.save({"w": torch.ones(1)}, path), "is a pickle"),
         (lambda path: path.write_bytes(pickle.dumps({"w": MATRIX})), "is a pickle"),
         (lambda path: write_npy(path, np.array([{}])), "pickled objects"),
-        (lambda path: write_npz(path, np.array([{}])), "'w' holds pickled objects"),
-        (lambda path: write_npz(path, np.array([1j])), "'w' has the type complex128"),
+        (lambda path: write_npy(path, np.array([1j])), "has the type complex128"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "git lfs"),
         (lambda path: path.write_text("<!DOCTYPE html>"), "no safetensors, .npy, .npz or GGUF"),
-        (lambda path: safetensors.numpy.save_file({}, path, {"zyxc_format": "2"}), "version 2"),
-        (
-            lambda path: safetensors.torch.save_file(
-                {"w": torch.ones(1, dtype=torch.float8_e5m2)}, path
-            ),
-            "'w' has the type F8_E5M2",
-        ),
+        (lambda path: safetensors.numpy.save_file({}, path, {"zyxc_format": "3"}), "version 3"),
     ],
 )
 def test_other_files_are_named_for_what_they_are(path, write, words):

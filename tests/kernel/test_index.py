@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from zyxc.kernel.index import Variable, fixed, flatten, ravel, unflatten
+from zyxc.kernel.ir.index import Variable, fixed, flatten, ravel, unflatten
 
 
 def value_at(index, point):

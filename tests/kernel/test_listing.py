@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernel.pieces import matmul
+from tests.kernel.checking import generator_for
+from tests.kernel.fused_ops import matmul
 from zyxc import DType
 from zyxc.graph import build
 from zyxc.graph.program import Program
-from zyxc.kernel.generator import Generator
-from zyxc.kernel.listing import listing, verify
-from zyxc.kernel.loops import Access, Define, If, Loop, Space, Store, walk
-from zyxc.kernel.lowering import Piece
-from zyxc.kernel.target import Target
+from zyxc.kernel.cpu.target import Target
+from zyxc.kernel.ir.listing import listing, verify
+from zyxc.kernel.ir.loops import Access, Define, If, Loop, Space, Store, walk
+from zyxc.kernel.lower.fused_op import FusedOp
 
 TARGET = Target(
     vector_bytes=16, registers=16, level1_bytes=1 << 15, level2_bytes=1 << 19, threads=1
@@ -29,7 +29,7 @@ def generator_of(function, shapes, target=TARGET):
     inputs = [build.placeholder(slot, shape, DType.F32) for slot, shape in enumerate(shapes)]
     result = function(*inputs)
     layouts = tuple(tuple(range(len(node.shape))) for node in (*inputs, result))
-    return Generator(Piece(Program.capture(inputs, [result]), layouts), target)
+    return generator_for(FusedOp(Program.capture(inputs, [result]), layouts), target)
 
 
 def kernel_of(name):

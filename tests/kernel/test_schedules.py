@@ -13,7 +13,7 @@ from tests.kernel.cpus import (
     on_up_to_three_threads,
     on_x86,
 )
-from tests.kernel.pieces import CASES
+from tests.kernel.fused_ops import CASES
 from zyxc import settings
 from zyxc.backends.c.binaries import Binaries
 from zyxc.backends.c.toolchain import find_toolchain

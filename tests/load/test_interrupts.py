@@ -10,7 +10,8 @@ import pytest
 
 import zyxc
 from tests.load.steps import distinct
-from zyxc import Tape, Tensor, interrupts
+from zyxc import Tape, Tensor, interrupts, optim
+from zyxc.tensor.tracing.recording import thread
 
 
 @pytest.fixture(autouse=True)
@@ -85,6 +86,30 @@ def test_inputs_that_are_assigned_advance_with_the_state(backend):
 def test_so_do_the_arguments_of_a_function_under_jit(backend):
     a, b, step = Tensor.zeros(3), Tensor.zeros(5), zyxc.jit(plain)
     assert all(len(distinct(a, b)) == 1 for _ in moments(lambda: step(a, b)))
+
+
+@pytest.mark.parametrize("backend", ["reference"], indirect=True)
+def test_so_does_a_loop_that_realizes_a_new_tape_each_step(backend):
+    a, b, optimizer = Tensor.zeros(3), Tensor.zeros(5), optim.SGD(1.0)
+
+    ones, tapes = Tensor(-np.ones(5, np.float32)), []
+
+    def step():
+        tapes.append(Tape())  # Python drops an interrupt that comes during `__del__`.
+        with tapes[-1] as tape:
+            a.assign(a + 1)
+            optimizer.update([b], [ones])
+            tape.realize()
+
+    for _ in moments(step):
+        tapes.clear()
+        assert not thread.open and len(distinct(a, b)) == 1
+
+
+def test_so_does_an_update_outside_a_tape():
+    a, b, optimizer = Tensor.zeros(3), Tensor.zeros(5), optim.SGD(1.0)
+    ones = [Tensor.ones(3), Tensor.ones(5)]
+    assert all(len(distinct(a, b)) == 1 for _ in moments(lambda: optimizer.update([a, b], ones)))
 
 
 def test_a_step_that_was_copying_its_state_still_advances_it():

@@ -8,15 +8,16 @@ import pytest
 from tests import processes
 from tests.io.tape_files import SAMPLES
 from zyxc import DType, FormatError, ShapeError, Tape, TapeError, Tensor, load, nn
-from zyxc.graph import encoding, limits
-from zyxc.tune import trials
+from zyxc.graph import limits
+from zyxc.graph.saved import encoding
+from zyxc.tune.measure import trials
 
 TERABYTES = 10**12
 
 
 def test_the_manual_states_them():
     page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text()
-    stated = limits.MOST_AXES, f"2^{limits.MOST_BYTES.bit_length() - 1}", f"{limits.MOST_NODES:,}"
+    stated = limits.MAX_AXES, f"2^{limits.MAX_BYTES.bit_length() - 1}", f"{limits.MAX_NODES:,}"
     assert [figure for figure in stated if f"| {figure}" not in page] == []
 
 
@@ -80,7 +81,7 @@ def test_a_stride_may_be_longer_than_any_axis():
 
 @pytest.mark.parametrize("end", [Tape.freeze, Tape.realize])
 def test_too_many_nodes(backend, end, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_NODES", 50)
+    monkeypatch.setattr(limits, "MAX_NODES", 50)
     w = Tensor([1.0])
     with Tape() as tape, pytest.raises(TapeError, match=r"at most 50 nodes, and this one has 6\d"):
         for _ in range(60):
@@ -90,9 +91,9 @@ def test_too_many_nodes(backend, end, monkeypatch):
 
 
 def test_too_many_nodes_in_a_file(monkeypatch):
-    monkeypatch.setattr(encoding, "MOST_NODES", 5)
+    monkeypatch.setattr(encoding, "MAX_NODES", 5)
     with pytest.raises(FormatError, match="at most 5 nodes"):
-        load(SAMPLES / "adam_1.zyxc")
+        load(SAMPLES / "adam_2.zyxc")
 
 
 def frozen(function, x, **options):

@@ -29,6 +29,23 @@ def test_workers_plan_and_replay(method):
     assert run(script) == [[3], [4], [5], [6], -2]
 
 
+def test_a_forked_child_plans_with_a_pattern_that_cannot_be_pickled(empty_cache):
+    script = """
+    from tests.custom import kernels
+
+    def patterns_used(rows):
+        return kernels.used(kernels.freeze(kernels.swiglu, kernels.normal((rows, 8), (rows, 8))))
+
+    kernels.register(reference=lambda a, b: a.silu() * b, force=True)
+    own = patterns_used(3)
+    if not (child := os.fork()):
+        signal.alarm(120)
+        os._exit(patterns_used(5) != own)
+    print(json.dumps([own, os.waitpid(child, 0)[1]]))
+    """
+    assert run(script) == [["swiglu"], 0]
+
+
 def test_a_fork_while_other_threads_replay():
     script = """
     (step, count), square = counting(), squaring()

@@ -5,17 +5,17 @@ import re
 
 import pytest
 
+from tests.kernel.checking import generator_for
 from zyxc import BackendError, DType, Tape, Tensor
 from zyxc.backends.cuda.dialect import CudaPrinter
 from zyxc.backends.opencl.dialect import OpenCLPrinter
-from zyxc.backends.wgpu.abilities import Abilities
+from zyxc.backends.wgpu.capabilities import Capabilities
 from zyxc.backends.wgpu.dialect import WgslPrinter
 from zyxc.graph import build
 from zyxc.graph.ops import Op
 from zyxc.graph.program import Program
-from zyxc.kernel.generator import Generator
 from zyxc.kernel.gpu.target import GpuTarget
-from zyxc.kernel.lowering import Piece
+from zyxc.kernel.lower.fused_op import FusedOp
 
 TARGET = GpuTarget(units=80, group_threads=256, group_bytes=16 << 10, offset_bytes=256)
 SMALL, LARGE = 1003, 46_349  # whose square is just past 2^31
@@ -38,7 +38,7 @@ def sources(name, side, printer):
     rows = build.placeholder(1, (64, side), DType.I32)
     result = KERNELS[name](table, rows)
     layouts = tuple(tuple(range(len(node.shape))) for node in (table, rows, result))
-    generator = Generator(Piece(Program.capture([table, rows], [result]), layouts), TARGET)
+    generator = generator_for(FusedOp(Program.capture([table, rows], [result]), layouts), TARGET)
     kernel = generator.kernel(generator.template.default)
     return [printer().code(function, kernel.arguments).source for function in kernel.functions]
 
@@ -57,7 +57,7 @@ def test_the_type_follows_the_size(name, printer):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_webgpu_refuses_what_it_cannot_index(name):
-    printer = functools.partial(WgslPrinter, Abilities(binding_bytes=1 << 32))
+    printer = functools.partial(WgslPrinter, Capabilities(binding_bytes=1 << 32))
     assert sources(name, SMALL, printer)
     with pytest.raises(BackendError, match=r"counts past 2\*\*31"):
         sources(name, LARGE, printer)

@@ -89,14 +89,14 @@ EXPECTED_WARNINGS = {"docs/custom-kernels.md": "'peaks' was rejected"}
 WITH_CODE = [page for page in PAGES if code_of(page)]
 
 
-def run(page, monkeypatch, capsys):
+def run(page, source, monkeypatch, capsys):
     names = {"__name__": "__main__"}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", zyxc.ZyxcWarning)
         try:
             if page in PREPARATIONS:
                 PREPARATIONS[page](monkeypatch)
-            exec(compile(code_of(page), ROOT / page, "exec"), names)
+            exec(compile(code_of(source), ROOT / source, "exec"), names)
         except ModuleNotFoundError as error:
             if error.name.startswith("zyxc"):
                 raise
@@ -105,14 +105,19 @@ def run(page, monkeypatch, capsys):
     return Outcome(names, capsys.readouterr().out, warned)
 
 
-@pytest.mark.parametrize("page", WITH_CODE)
-def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
+def check(page, tmp_path, monkeypatch, capsys, source=None):
+    """`source` is another edition of the page."""
     monkeypatch.chdir(tmp_path)
-    outcome = run(page, monkeypatch, capsys)
+    outcome = run(page, source or page, monkeypatch, capsys)
     expected = EXPECTED_WARNINGS.get(page)
     assert [text for text in outcome.warned if not expected or expected not in text] == []
     if page in CHECKS:
         CHECKS[page](outcome)
+
+
+@pytest.mark.parametrize("page", WITH_CODE)
+def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
+    check(page, tmp_path, monkeypatch, capsys)
 
 
 def test_the_tables_name_pages_with_code():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from examples import cnn, gpt, lstm, pinn
+from examples import cnn, gpt, lstm, neural_ode, per_sample_clipping, pinn
 from tests.io import idx_files
 
 
@@ -39,3 +39,13 @@ def test_lstm_remembers():
 
 def test_pinn_finds_the_solution():
     assert pinn.main(steps=300, width=8, points=32, frequency=4.0) < 0.05
+
+
+@pytest.mark.slow
+def test_neural_ode_learns_the_spiral():
+    assert neural_ode.main(steps=300, width=8, solver_steps=8, batch=16) < 0.005
+
+
+@pytest.mark.slow
+def test_per_sample_clipping_learns_through_the_noise():
+    assert per_sample_clipping.main(steps=200, width=16, batch=64) > 0.9

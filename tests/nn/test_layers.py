@@ -276,6 +276,15 @@ def test_attention_returns_the_weights_that_dropout_left():
     np.testing.assert_allclose(output.numpy(), expected.numpy(), atol=1e-5)
 
 
+@pytest.mark.parametrize("size", [128, (2, 3)])
+def test_rms_norm_takes_its_size_as_dim(size):
+    x = Tensor(np.float32(floats(4, *np.atleast_1d(size))))
+    assert nn.RMSNorm(dim=size, eps=0.1)(x).tolist() == nn.RMSNorm(size, 0.1)(x).tolist()
+    for sizes in ({}, {"dim": size, "normalized_shape": size}):
+        with pytest.raises(zyxc.DTypeError, match="either normalized_shape or dim"):
+            nn.RMSNorm(**sizes)
+
+
 def test_positional_encoding():
     encoding = nn.PositionalEncoding(3, max_len=4)
     t = np.arange(4)

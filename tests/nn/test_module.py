@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import zyxc
+from tests.tapes.training import counted
 from zyxc import DType, Tensor, nn, optim
 
 
@@ -201,17 +202,16 @@ def test_jit_follows_requires_grad():
 
 
 def test_jit_traces_once_a_function_that_switches_modes_and_back():
-    model, traces = nn.Dropout(0.5), []
+    model = nn.Dropout(0.5).train()
 
-    @zyxc.jit
+    @counted
     def evaluate(x):
-        traces.append(None)
         y = model.eval()(x)
         model.train()
         return y
 
     assert [evaluate(Tensor(1.0)).item() for _ in range(3)] == [1] * 3
-    assert len(traces) == 1
+    assert evaluate.traces == 1
     model.eval()
     assert evaluate(Tensor(1.0)).item() == 1
     assert model.training

@@ -14,6 +14,7 @@ from torch.nn import functional
 from bench import generation
 from examples import distilgpt2, resnet18
 from examples.published import config_of, file_of
+from examples.writer import Writer
 
 pytestmark = pytest.mark.xdist_group("published models")
 
@@ -51,7 +52,7 @@ def small_gpt2(tmp_path_factory):
 def test_greedy_tokens_are_those_of_transformers(small_gpt2, name):
     model, random = name or small_gpt2, np.random.default_rng(0)
     reference = transformers.GPT2LMHeadModel.from_pretrained(model)
-    writer = distilgpt2.Writer(distilgpt2.GPT2(model), 50)
+    writer = Writer(distilgpt2.GPT2(model), 50)
     seen = set()
     # Each finds the cache as the one before left it. They fill blocks partly, wholly or not at all.
     for length in (40, 1, 33, 5):

@@ -13,7 +13,7 @@ IR_VERSION = 10
 
 def parsed(text, opset=21, **initializers):
     """A model from ONNX's text syntax. Nodes of the domain `own` are the text's own functions."""
-    imports = f'"": {opset}, "own": 1'
+    imports = f'"": {opset}, "own": 1, "com.microsoft": 1'
     model = onnx.parser.parse_model(f"<ir_version: {IR_VERSION}, opset_import: [{imports}]> {text}")
     arrays = (numpy_helper.from_array(array, name) for name, array in initializers.items())
     model.graph.initializer.extend(arrays)

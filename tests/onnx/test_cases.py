@@ -1,4 +1,4 @@
-"""ONNX's node cases: all on the reference backend, and a seeded few compiled."""
+"""ONNX's node cases: all on the reference backend, and a seeded fifth compiled."""
 
 import collections
 import random
@@ -20,8 +20,8 @@ def test_no_case_is_wrong_and_few_are_refused():
 
 
 @pytest.mark.parametrize("backend", ["c"], indirect=True)
-def test_a_seeded_part_passes_compiled(backend):
-    names = random.Random(0).sample(sorted(cases.all_cases()), 24)
+def test_a_seeded_fifth_passes_compiled(backend):
+    names = random.Random(0).sample(sorted(cases.all_cases()), len(cases.all_cases()) // 5)
     outcomes = {name: cases.outcome_of(name) for name in names}
     assert {n: o for n, o in outcomes.items() if o[0] in (cases.WRONG, cases.CRASHED)} == {}
-    assert sum(outcome == cases.PASSED for outcome, _ in outcomes.values()) >= 16
+    assert sum(outcome == cases.PASSED for outcome, _ in outcomes.values()) >= 0.85 * len(names)

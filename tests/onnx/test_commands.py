@@ -1,6 +1,7 @@
 """`zyxc run`, and ONNX files as the target of other commands."""
 
 import functools
+import os
 
 import numpy as np
 import onnx
@@ -36,10 +37,39 @@ def test_run_shows_and_saves_the_outputs(zyxc_command):
         np.testing.assert_allclose(saved["file"], expected[::-1], atol=1e-6)
 
 
+def test_math_reaches_the_plan(zyxc_command, monkeypatch):
+    monkeypatch.setenv("ZYXC_DEBUG", "4")
+    monkeypatch.setenv("ZYXC_BACKEND", "c")
+    for command in (["run"], ["explain"], ["tune", "--budget", 0.1], ["export", "-o", "out"]):
+        status, _, plans = zyxc_command(*command, "m.onnx", *BOTH, "--math", "fast")
+        assert status == 0 and "Math: fast" in plans and "Math: strict" not in plans
+    assert "Math: strict" in zyxc_command("run", "m.onnx", *BOTH)[2]
+    assert zyxc_command("run", "m.onnx", "--math", "quick")[0] == 2
+
+
 def test_one_input_and_one_output_need_no_names(zyxc_command):
     onnx.save(parsed("f (float[4, 3] a) => (float[4, 3] b) { b = Neg(a) }"), "neg.onnx")
     assert zyxc_command("run", "neg.onnx", "-i", "x.npy", "-o", "out.npy")[0] == 0
     assert np.load("out.npy").tolist() == (-floats(4, 3)).tolist()
+
+
+@pytest.mark.parametrize(
+    ("given", "file"),
+    [
+        ("runs/lr=0.1/x.npy", "runs/lr=0.1/x.npy"),
+        ("a=runs/lr=0.1/x.npy", "runs/lr=0.1/x.npy"),
+        ("epoch=3.npy", "epoch=3.npy"),
+        ("./a=x.npy", "a=x.npy"),
+    ],
+)
+def test_a_path_may_hold_an_equals_sign(zyxc_command, given, file):
+    onnx.save(parsed("f (float[2] a) => (float[2] b) { b = Neg(a) }"), "neg.onnx")
+    os.makedirs("runs/lr=0.1")
+    np.save(file, np.float32([1, 2]))
+    status, _, errors = zyxc_command("run", "neg.onnx", "-i", given, "-o", "out.npy")
+    assert (status, errors, np.load("out.npy").tolist()) == (0, "", [-1, -2])
+    assert "lr=0.2/x.npy" in zyxc_command("run", "neg.onnx", "-i", "runs/lr=0.2/x.npy")[2]
+    assert "'typo'" in zyxc_command("run", "neg.onnx", "-i", "typo=x.npy")[2]
 
 
 @pytest.mark.parametrize(
@@ -90,3 +120,10 @@ def test_a_later_load_gets_the_plan_that_tune_found(zyxc_command, backend, empty
 def test_export_takes_a_model(zyxc_command, backend):
     status, shown, _ = zyxc_command("export", "m.onnx", "--dim", "n=4", "-o", "out")
     assert status == 0 and "(F32[4, 3], I64[4]) -> (F32[4, 2], F32[4, 2])" in shown
+
+
+def test_a_model_that_runs_in_parts_is_not_taken_for_its_first(zyxc_command):
+    text = "f (float[4] x) => (int64[1, ?] y) { r = Relu(x) y = NonZero(r) }"
+    onnx.save(parsed(text), "parts.onnx")
+    status, _, errors = zyxc_command("explain", "parts.onnx")
+    assert status == 1 and "has no single plan" in errors

@@ -7,6 +7,7 @@ import pytest
 
 import zyxc
 from tests.onnx.models import assert_agrees, floats, parsed
+from tests.tiled.forcing import forced, tiled
 from zyxc import Tape, Tensor
 
 # As PyTorch writes scaled_dot_product_attention before opset 23.
@@ -83,9 +84,20 @@ def test_pytorch_s_attention_reaches_the_tiled_kernel_and_keeps_its_nans(backend
     model, inputs = zyxc.onnx.load(source), list(map(Tensor, feeds.values()))
     assert_agrees(source, feeds, model)
     if backend == "c":
-        with Tape(inputs) as tape:
-            kernels = tape.freeze(model(*inputs)).plan.kernels
-        assert "attention/added" in {kernel.pattern for kernel in kernels}
+        with forced(), Tape(inputs) as tape:
+            frozen = tape.freeze(model(*inputs))
+        assert tiled(frozen.plan.kernels)
+        np.testing.assert_allclose(frozen.replay(inputs)[0], model(*inputs)[0], atol=1e-5)
+
+
+def test_pytorch_s_attention_scales_a_huge_masked_key_before_the_product():
+    q, k, v = floats(3, 1, 2, 64, 16)
+    mask = np.zeros((64, 64), np.float32)
+    q[:], mask[:, 60:] = 1, -np.inf
+    model = zyxc.onnx.load(parsed(ATTENTION))
+    (expected,) = model(q, k.mT.copy(), v, mask)
+    k[:, :, 60:] = 5e37
+    assert model(q, k.mT.copy(), v, mask)[0].tolist() == expected.tolist()
 
 
 @pytest.mark.published

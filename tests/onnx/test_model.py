@@ -9,8 +9,8 @@ import pytest
 
 import zyxc
 from tests.onnx.models import assert_agrees, floats, parsed
-from zyxc import DTypeError, ShapeError, Tape, Tensor, ZyxcWarning, optim
-from zyxc.plan.hooks import intercepting
+from zyxc import DTypeError, ShapeError, Tape, Tensor, optim
+from zyxc.plan.tiering import Tiers
 
 DENSE = """dense (float[n, 3] x) => (float[n, 2] y) {
     product = MatMul(x, weight)
@@ -28,18 +28,6 @@ def dense():
     return parsed(DENSE, weight=floats(3, 2), bias=floats(2))
 
 
-@pytest.fixture
-def freezes():
-    programs = []
-
-    def note(planner, program, options):
-        programs.append(program)
-        return planner(program, options)
-
-    with intercepting(note):
-        yield programs
-
-
 def test_importing_zyxc_leaves_onnx_until_it_is_asked_for():
     script = "import sys, zyxc.cli; print('onnx' in sys.modules, callable(zyxc.onnx.load))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False True\n"
@@ -51,7 +39,7 @@ def test_without_onnx_the_error_names_the_extra():
     assert 'pip install ".[onnx]"' in failure.stderr
 
 
-def test_each_shape_is_frozen_once_with_its_shape_arithmetic_folded(backend, freezes):
+def test_arithmetic_on_shapes_is_folded(backend, freezes):
     source = parsed(FLATTEN)
     model = zyxc.onnx.load(source)
     for seed, rows in enumerate([2, 5, 2, 5]):
@@ -60,7 +48,7 @@ def test_each_shape_is_frozen_once_with_its_shape_arithmetic_folded(backend, fre
     assert {each.op.name for each in freezes[0].instructions} == {"INPUT", "RESHAPE"}
 
 
-def test_an_input_that_decides_a_shape_is_frozen_once_for_each_value(freezes):
+def test_an_input_that_decides_a_shape_may_change(freezes):
     source = parsed("f (float[12] x, int64[2] s) => (float[?, ?] y) { y = Reshape(x, s) }")
     model = zyxc.onnx.load(source)
     for seed, shape in enumerate([[3, 4], [2, 6], [3, 4]]):
@@ -83,21 +71,23 @@ def test_a_branch_on_a_flag_and_a_loop_over_a_length(freezes):
     model = zyxc.onnx.load(source)
     for seed, (length, flag) in enumerate([(3, True), (3, False), (2, True), (3, True)]):
         assert_agrees(source, {"x": floats(length, seed=seed), "flag": np.array(flag)}, model)
-    assert len(freezes) == 3
+    assert len(freezes) == 2
 
 
-def test_a_shape_that_data_decides_runs_in_parts_and_says_so():
-    source = parsed("""f (float[4, 5] x) => (float[?] y) <float zero = {0}> {
-        is_positive = Greater(x, zero)
-        places = NonZero(is_positive)
-        rows = Transpose(places)
-        y = GatherND(x, rows)
-    }""")
-    model = zyxc.onnx.load(source)
-    with pytest.warns(ZyxcWarning, match="depends on the values of x") as caught:
-        for seed in range(3):
-            assert_agrees(source, {"x": floats(4, 5, seed=seed)}, model)
-    assert len(caught) == 1
+@pytest.mark.parametrize("rows", ["Identity(y)", "Compress<axis = 0>(y, keep)"])
+def test_math_overrides_the_setting_also_in_parts(rows, monkeypatch, capsys):
+    source = parsed(f"""f (float[512, 512] x, bool[512] keep) => (float[?, 512] z) {{
+        square = MatMul(x, x)
+        y = MatMul(square, x)
+        z = {rows}
+    }}""")
+    monkeypatch.setenv("ZYXC_MATH", "fast")
+    monkeypatch.setenv("ZYXC_DEBUG", "4")
+    monkeypatch.setenv("ZYXC_BACKEND", "c")
+    monkeypatch.setattr(Tiers, "should_compile", lambda *_: True)
+    zyxc.onnx.backend.prepare(source, math="strict").run([floats(512, 512), np.ones(512, bool)])
+    plans = capsys.readouterr().err
+    assert "Math: strict" in plans and "Math: fast" not in plans
 
 
 def test_functions_of_the_model_take_attributes_and_defaults():

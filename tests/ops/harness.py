@@ -101,11 +101,15 @@ class Row:
         pairs = zip(tensors, self.arrays, strict=True)
         return [tensor for tensor, array in pairs if self.orders and _is_float(array)]
 
-    def traced(self, tape, tensors):
-        """The results and then the gradients, for one tensor in place of each array."""
+    def called(self, *tensors):
+        """The results, for one tensor in place of each array."""
         remaining = iter(tensors)
         arguments, keywords = self._mapped(lambda _: next(remaining))
-        found = latest = _flattened(self.call(*arguments, **keywords), Tensor)
+        return _flattened(self.call(*arguments, **keywords), Tensor)
+
+    def traced(self, tape, tensors):
+        """The results and then the gradients."""
+        found = latest = self.called(*tensors)
         for _ in range(self.orders if self._sources(tensors) else 0):
             terms = [
                 (result * Tensor(_weights(result.shape, at), result.dtype)).sum()

@@ -63,5 +63,6 @@ ROWS = [
         second_order=True,
     ),
     Row("linalg.eigh", floats(3, 3), "U", **squared_eigh(zyxc), **squared_eigh(torch)),
-    Row("linalg.eigvalsh", doubles(2, 3, 3), second_order=True),
+    Row("linalg.eigvalsh", doubles(2, 3, 3), "L", second_order=True),
+    Row("linalg.eigvalsh", positive_definite(2, 3, 3), second_order=True),
 ]

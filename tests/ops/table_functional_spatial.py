@@ -72,6 +72,9 @@ POOLS = [
 INTERPOLATIONS = [
     Row("interpolate", floats(2, 3, 3, 5), scale_factor=2),
     Row("interpolate", floats(1, 2, 7, 5), (3, 8)),
+    Row("interpolate", np.float32([[[[10, 20, 30, 40]]]]), scale_factor=1.2),
+    Row("interpolate", floats(1, 2, 4, 7), scale_factor=(2.2, 1.1)),
+    Row("interpolate", floats(1, 2, 4, 3), scale_factor=(1.2, 2.3), mode="nearest-exact"),
     Row("interpolate", integers(1, 2, 3, 3, low=0, dtype=DType.U8), 5),
     Row("interpolate", floats(1, 2, 7), scale_factor=1.7, mode="nearest-exact"),
     Row("interpolate", floats(1, 2, 7), scale_factor=1.7, mode="linear"),

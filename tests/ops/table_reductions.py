@@ -19,10 +19,11 @@ SCANS = words("cumsum cumprod cummax cummin logcumsumexp")
 
 
 def extreme(op, *arguments, **keywords):
-    def values_only(x, *rest, **named):
-        return getattr(x, op)(*rest, **named).values
+    def both(x, *rest, **named):
+        result = getattr(x, op)(*rest, **named)
+        return result.values, result.indices
 
-    return Row(op, *arguments, reference=values_only, **keywords)
+    return Row(op, *arguments, call=both, **keywords)
 
 
 def stable(op, x, dim, **keywords):

@@ -41,7 +41,14 @@ ROWS = [
     ),
     *(Row("arange", 3, 40, 4, dtype=dtype) for dtype in (DType.U8, DType.F16, DType.F64)),
     *(Row("linspace", -1, 2.5, steps) for steps in (0, 1, 2, 7)),
+    *(
+        Row("arange", *bounds, dtype=dtype)
+        for bounds in [(0.5, -7, -4.0), (0.5, 5, 1.5), (-2.5, 3, 1), (0, 4.5, 1)]
+        for dtype in (DType.I64, DType.I32)
+    ),
     Row("linspace", 0, 10, 4, dtype=DType.I64),
+    Row("linspace", 0.5, 7.9, 5, dtype=DType.I64),
+    Row("linspace", -3.7, 4.2, 6, dtype=DType.I16),
     Row("linspace", 0.1, 0.7, 6, dtype=DType.F64),
     # Views
     *(Row(op, X, *shape) for op in ("reshape", "view") for shape in [(5, 6), ((-1, 2),), (-1,)]),

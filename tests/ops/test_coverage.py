@@ -1,5 +1,7 @@
 """The tables leave no op out, and their harness notices a wrong answer."""
 
+import operator
+
 import pytest
 
 import zyxc
@@ -9,6 +11,22 @@ from zyxc.tensor.handle import Handle
 
 # Hooks that Python and NumPy call, which compute nothing.
 NOT_OPS = {"__array_priority__", "__getattr__", "__setitem__", "__static_attributes__"}
+NOT_OPS |= {"requires_grad", "requires_grad_", "dynamic"}
+AUGMENTED = [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+    "matmul",
+]
 
 
 def public_ops():
@@ -23,7 +41,15 @@ def public_ops():
 
 def test_every_public_op_has_a_row():
     covered = {row.op for rows in tables().values() for row in rows}
-    assert sorted(public_ops() - covered) == []
+    assert sorted(public_ops() - covered - {f"__i{name}__" for name in AUGMENTED}) == []
+
+
+@pytest.mark.parametrize("name", AUGMENTED)
+def test_an_augmented_assignment_gives_a_new_tensor(name):
+    x, y = Tensor([[7, 5], [3, 9]]), Tensor([[2, 1], [3, 2]])
+    result = getattr(operator, f"__i{name}__")(x, y)
+    assert result.tolist() == getattr(operator, f"__{name}__")(x, y).tolist()
+    assert x.tolist() == [[7, 5], [3, 9]]
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ REFUSED = [
     (lambda: WHOLE.byte().fmax(300), DTypeError, "fmax: U8 holds"),
     (lambda: Tensor.randint(0, 5000, (2,), DType.F16), DTypeError, "to 2048, not 4999"),
     (lambda: Tensor.randperm(300, DType.BF16), DTypeError, "to 256, not 299"),
-    (lambda: X.max(1).values, AttributeError, "argmax and argmin"),
+    (lambda: X.amax(1).values, AttributeError, "argmax and argmin"),
     (lambda: X.batch_norm(np.ones(3), np.ones(3), training=True), DTypeError, "wrap each"),
     (lambda: Tensor.rand(2, dtype=DType.I32), DTypeError, "randint"),
     (lambda: Tensor.randint(3, 3, (2,)), ValueError, "low less than high"),

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import zyxc
-from tests.graph.spelling import primitives_of
+from tests.graph.inlining import primitives_of
 from tests.ops.harness import Row, floats, run_eagerly
 from zyxc import DType, Tensor
 from zyxc.graph.ops import Op
@@ -210,3 +210,9 @@ def test_the_determinant_of_a_singular_matrix_has_a_gradient(run):
 def test_equal_eigenvalues_have_a_gradient(run):
     result = run(gradient_of(lambda x: zyxc.linalg.eigh(x).eigenvalues), np.eye(3))
     np.testing.assert_allclose(result, np.eye(3))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 4), (1, 1, 1, 4), (1, 1, 2, 1, 2)])
+def test_a_nearest_resize_to_the_same_size_changes_nothing(shape):
+    x = Tensor([10.0, 20.0, 30.0, 40.0]).reshape(shape)
+    assert x.interpolate(scale_factor=1.2).tolist() == x.tolist()

@@ -107,6 +107,8 @@ GOOD = diagonals([1, 1, 1], [1, 2, 3])
 INDEFINITE = diagonals([1, 1, 1], [1, -1, 1])
 SINGULAR = diagonals([1, 1, 1], [1, 0, 1])
 NOT_A_NUMBER = diagonals([1, 1, 1], [1, 1, np.nan])
+LOPSIDED = np.float32([np.eye(3), [[1e6, 0, 0], [0, 1, 2], [0, 0, 1]]])
+NAN_ABOVE = np.float32([[[1, 0, np.nan], [0, 1, 0], [0, 0, 1]], np.eye(3)])
 
 
 def cholesky_gradient(x):
@@ -133,6 +135,16 @@ FAILURES = [
     (lambda x: linalg.solve(x, ones(3)), GOOD, SINGULAR, LinAlgError, "solve.*element 1"),
     (linalg.eigvalsh, GOOD, NOT_A_NUMBER, LinAlgError, "eigvalsh.*batch element 1"),
     (lambda x: linalg.eigh(x)[1], GOOD, NOT_A_NUMBER, LinAlgError, "eigh.*batch element 1"),
+    (
+        lambda x: linalg.eigh(x)[0],
+        [[1.0, 2.0], [2.0, 1.0]],
+        [[1.0, 2.0], [0.0, 1.0]],
+        LinAlgError,
+        "eigh needs symmetric.*by up to 2.0.*UPLO",
+    ),
+    (linalg.eigvalsh, GOOD, LOPSIDED, LinAlgError, "eigvalsh needs symmetric.*element 1.*to 2.0"),
+    (linalg.cholesky, GOOD, LOPSIDED, LinAlgError, "cholesky needs symmetric.*element 1.*to 2.0"),
+    (cholesky_gradient, GOOD, NAN_ABOVE, LinAlgError, "symmetric.*element 0.*to nan"),
 ]
 
 
@@ -148,3 +160,15 @@ def test_bad_values_raise_eagerly_and_on_replay(function, good, bad, error, mess
     with pytest.raises(error, match=message):
         step.replay([Tensor(bad)])
     np.testing.assert_allclose(step.replay([x])[0].numpy(), function(x).numpy(), atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [DType.BF16, DType.F16, DType.F32, DType.F64])
+def test_a_matrix_that_only_rounding_made_asymmetric_passes(dtype):
+    basis = np.linalg.qr(np.random.default_rng(0).standard_normal((20, 20), np.float32)).Q
+    spectrum = np.linspace(1, 30, 20, dtype=np.float32)
+    matrix = basis * spectrum @ basis.T
+    assert (matrix != matrix.T).any()
+    values = linalg.eigvalsh(Tensor(matrix, dtype))
+    np.testing.assert_allclose(values.float().numpy(), spectrum, atol=0.2)
+    root = linalg.cholesky(Tensor(matrix, dtype)).float()
+    np.testing.assert_allclose((root @ root.T).numpy(), matrix, atol=0.3)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import zyxc
-from tests.graph.spelling import primitives_of
+from tests.graph.inlining import primitives_of
 from zyxc import DType, Tape, Tensor
 from zyxc.graph.ops import LEAVES, MARKERS, VIEWS, Op
 

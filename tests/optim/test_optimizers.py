@@ -190,7 +190,7 @@ SHARED = nn.Linear(1, 1)
 @pytest.mark.parametrize(
     ("mistake", "error", "words"),
     [
-        (lambda: optim.Adam(SHARED.parameters()), zyxc.DTypeError, "parameters go to update"),
+        (lambda: optim.Adam(SHARED.parameters()), zyxc.DTypeError, "and no parameters"),
         (lambda: optim.Adam().step(), AttributeError, "call update"),
         (lambda: optim.SGD(-1), ValueError, "learning_rate must be"),
         (lambda: optim.SGD(nesterov=True), ValueError, "needs a positive momentum"),

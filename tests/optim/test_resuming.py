@@ -19,14 +19,19 @@ def folder(tmp_path_factory):
     for name in ("5", "10"):
         run.train(5)
         run.save(folder / name)
-    assert (folder / "5").read_bytes() != (folder / "10").read_bytes()
+    assert bits(folder / "5") != bits(folder / "10")
     return folder
+
+
+def bits(path):
+    """Not of the whole file, whose metadata comes in any order."""
+    return {name: x.numpy().tobytes() for name, x in zyxc.load_weights(path).items()}
 
 
 def test_a_new_process_continues_with_the_same_bits(folder, tmp_path):
     command = [sys.executable, "-m", "tests.optim.training", folder / "5", tmp_path / "resumed"]
     subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
-    assert (tmp_path / "resumed").read_bytes() == (folder / "10").read_bytes()
+    assert bits(tmp_path / "resumed") == bits(folder / "10")
 
 
 @pytest.mark.parametrize(("start", "steps_before"), [(5, 0), (5, 2), (0, 2)])
@@ -37,14 +42,14 @@ def test_loading_reaches_a_tape_that_is_already_frozen(folder, tmp_path, start, 
     run.load(folder / str(start))
     run.train(10 - start)
     run.save(tmp_path / "resumed")
-    assert (tmp_path / "resumed").read_bytes() == (folder / "10").read_bytes()
+    assert bits(tmp_path / "resumed") == bits(folder / "10")
 
 
 def test_state_loaded_before_any_update_is_saved_again(folder, tmp_path):
     run = Run()
     run.load(folder / "5")
     run.save(tmp_path / "again")
-    assert (tmp_path / "again").read_bytes() == (folder / "5").read_bytes()
+    assert bits(tmp_path / "again") == bits(folder / "5")
 
 
 def stepped(optimizer, *shapes):

@@ -6,13 +6,13 @@ import numpy as np
 
 import zyxc
 from zyxc import Tensor
-from zyxc.plan import registry
+from zyxc.plan.patterns import registry
 
 
 @contextlib.contextmanager
 def forced(*names):
     """Yields the names of the other patterns. Small cases would not be worth a pattern's kernel."""
-    entries = registry.in_force()
+    entries = registry.active_patterns()
     assert set(names) <= {entry.name for entry in entries}
     for entry in entries:
         entry.is_forced = entry.name in names

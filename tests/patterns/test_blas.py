@@ -10,7 +10,6 @@ import pytest
 
 from tests.availability import unavailable
 from tests.patterns.harness import assert_agree, freeze, freeze_with, normal, patterns_in
-from tests.searching import searched
 
 needs_wheel = pytest.mark.usefixtures("wheel")
 
@@ -46,21 +45,16 @@ def test_values(name, function, shapes):
 def test_it_is_used_only_by_measurement(empty_cache):
     arrays = normal((256, 256), (256, 256))
     assert patterns_in(freeze(product, arrays)) == []
-
-    def verdict_in(frozen):
-        return re.search("^Pattern blas-matmul: (.*)", frozen.explain(), re.MULTILINE)[1]
-
-    frozen = searched(
-        lambda seconds: freeze(product, arrays, tune=seconds),
-        until=lambda frozen: frozen.plan.trials and verdict_in(frozen).startswith(("won", "lost")),
-    )
-    assert "modelled" not in verdict_in(frozen)
+    frozen = freeze(product, arrays, tune=1)
+    verdict = re.search("^Pattern blas-matmul: (.*)", frozen.explain(), re.MULTILINE)[1]
+    assert frozen.plan.trials and verdict.startswith(("won", "lost"))
+    assert "modelled" not in verdict
 
 
 @needs_wheel
 def test_tiny_products_are_refused_and_one_name_disables_every_variant():
     arrays = normal((8, 8), (8, 8))
-    assert "Pattern blas-matmul: refused" in freeze(product, arrays).explain()
+    assert "blas-matmul" not in freeze(product, arrays).explain()
     explained = freeze(product, arrays, disable=["blas-matmul"]).explain()
     assert "Pattern blas-matmul/linear: disabled" in explained
 
@@ -69,9 +63,9 @@ def test_it_is_absent_without_the_wheel():
     script = """
 import sys
 sys.modules["scipy_openblas32"] = None
-from zyxc.plan import registry
-print(*(entry.name for entry in registry.in_force()))
+from zyxc.plan.patterns import registry
+print(*(entry.name for entry in registry.active_patterns()))
 """
     command = [sys.executable, "-W", "error", "-c", script]
     names = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert "attention" in names and not any(x.startswith("blas") for x in names.split())
+    assert "softmax-cross-entropy" in names and not any(x.startswith("blas") for x in names.split())

@@ -26,7 +26,7 @@ def test_values(name, function, classes):
     assert_agree(frozen, reference, [logits, labels])
     assert_agree(frozen, reference, [logits * 1e4, labels])
     for row in (0, 2):
-        for value in (np.nan, np.inf, -np.inf):
+        for value in (np.nan, np.inf, -np.inf, 3e38, -3e38):
             spoiled = logits.copy()
             spoiled[row, 1] = value
             assert_agree(frozen, reference, [spoiled, labels])

@@ -1,10 +1,13 @@
 """Layers that need no pattern, since rules and generated code make one kernel of them."""
 
 import numpy as np
+import pytest
 
 import zyxc
 from tests.patterns.harness import assert_agree, freeze, normal
 from zyxc import Tensor, nn
+from zyxc.graph.ops import Op
+from zyxc.tune.tunable import Generated
 
 
 def kernels_of(function, *shapes):
@@ -29,7 +32,7 @@ def test_a_residual_with_layer_norm_is_one_kernel():
     assert {"add", "reduce"} <= set(kernel.ops)
 
 
-def test_batch_norm_folds_into_its_convolution_with_relu():
+def test_batch_norm_and_relu_run_in_their_convolution_s_kernel():
     norm = nn.BatchNorm2d(16)
     model = nn.Sequential(nn.Conv2d(8, 16, 3), norm, nn.ReLU()).eval()
     image, mean, spread, weight = normal((2, 8, 14, 14), (16,), (16,), (16,))
@@ -42,10 +45,21 @@ def test_batch_norm_folds_into_its_convolution_with_relu():
     np.testing.assert_allclose(frozen.replay([x])[0].numpy(), model(x).numpy(), atol=1e-4)
 
 
-def test_matmuls_that_share_an_input_get_a_merged_form():
-    layers, x = [nn.Linear(32, 16) for _ in range(3)], Tensor(*normal((24, 32)))
+@pytest.mark.parametrize("widths", [(16, 16, 16), (5, 33)])
+def test_matmuls_that_share_an_input_run_as_one(widths, empty_cache, monkeypatch):
+    def cost(kernel, schedule):
+        """Every product costs the same, so that the merged form wins on any CPU."""
+        ops = {each.op for each in kernel.fused_op.program.instructions}
+        return 1e-3 if Op.CONTRACT in ops else 1e-6
+
+    monkeypatch.setattr(Generated, "estimate", cost)
+    layers, x = [nn.Linear(32, width) for width in widths], Tensor(*normal((24, 32)))
     with zyxc.Tape(x) as tape:
-        frozen = tape.freeze([layer(x) for layer in layers], device="c")
-    assert "merge-matmuls" in frozen.explain()
-    for layer, result in zip(layers, frozen.replay([x]), strict=True):
-        np.testing.assert_allclose(result.numpy(), layer(x).numpy(), atol=1e-5)
+        outputs = [layer(x) for layer in layers]
+        merged = tape.freeze(outputs, device="c")
+    apart = tape.freeze(outputs, device="c", disable=["merge-matmuls"])
+    assert "merge-matmuls" in merged.explain()
+    for frozen, products in ((merged, 1), (apart, len(widths))):
+        assert sum(kernel.ops.count("contract") for kernel in frozen.plan.kernels) == products
+        for layer, result in zip(layers, frozen.replay([x]), strict=True):
+            np.testing.assert_allclose(result.numpy(), layer(x).numpy(), atol=1e-5)

@@ -9,7 +9,7 @@ from zyxc import DType, Kernel, Tensor
 from zyxc.backends.devices import canonical_device
 from zyxc.custom.kernel.builder import finished
 from zyxc.custom.kernel.compiled import Compiled
-from zyxc.kernel.listing import listing, verify
+from zyxc.kernel.ir.listing import listing, verify
 
 SCHEDULES = [
     {"threads": 1, "unroll": 1, "vectorize": 0},

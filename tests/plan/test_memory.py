@@ -10,7 +10,7 @@ import pytest
 from tests.plan.steps import arrays, frozen
 from zyxc import DType, Tape, Tensor
 from zyxc.graph.memory import allocator
-from zyxc.plan import arena
+from zyxc.plan.lower import arena
 
 SIDE = 45
 # Each takes two states, and gives their next values and then the outputs. NumPy can run them too.
@@ -72,7 +72,7 @@ def test_writing_a_row_of_state_leaves_the_others_alone(written, sweeps):
     on_table = [
         each
         for each in step._plan.executable.steps
-        if any(places[buffer].form.shape == table.shape for buffer in each.touched)
+        if any(places[buffer].type.shape == table.shape for buffer in each.touched)
     ]
     assert len(on_table) <= 1 + sweeps
 
@@ -103,7 +103,9 @@ def test_a_deep_network_needs_no_more_memory_than_a_shallow_one():
 def test_buffers_share_the_arena_only_if_their_lives_do_not_overlap():
     chance = random.Random(0)
     starts = [chance.randrange(100) for _ in range(200)]
-    lives = [arena.Life(at, at + chance.randrange(8), chance.randrange(1, 5000)) for at in starts]
+    lives = [
+        arena.LiveRange(at, at + chance.randrange(8), chance.randrange(1, 5000)) for at in starts
+    ]
     offsets, total = arena.place(lives)
     placed = list(zip(offsets, lives, strict=True))
     assert all(at % 64 == 0 and at + life.nbytes <= total for at, life in placed)

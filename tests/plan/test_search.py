@@ -13,9 +13,9 @@ from zyxc import settings
 from zyxc.autotune_db import Device, Kernel, Store, Trial, Verdict
 from zyxc.backends.devices import backend_for
 from zyxc.graph.ops import ELEMENTWISE, Op
-from zyxc.plan.candidates import Kernels
-from zyxc.plan.extraction import Extraction
-from zyxc.tune.tunable import Generated
+from zyxc.plan.extract.integer_program import Extraction
+from zyxc.plan.fusion.candidates import KernelFactory
+from zyxc.tune.tunable import Generated, code_digest
 
 CHAIN = (256, 256), (256, 256), (256,)
 LAYER = (32, 48), (48, 64), (64,)
@@ -30,18 +30,18 @@ def layer(x, w, b):
 
 
 def is_fused_product(kernel):
-    ops = {each.op for each in kernel.piece.program.instructions}
+    ops = {each.op for each in kernel.fused_op.program.instructions}
     return Op.CONTRACT in ops and not ops.isdisjoint(ELEMENTWISE)
 
 
 def test_a_chain_of_products_is_reassociated():
-    plan = frozen(chain, *CHAIN).plan
+    plan = frozen(chain, *CHAIN, math="fast").plan
     assert sum(kernel.ops.count("contract") for kernel in plan.kernels) == 2
     assert plan.peak_bytes < 256 * 256 * 4
 
 
 def test_a_disabled_rule_is_left_out():
-    as_written = frozen(chain, *CHAIN, disable=["reassociate-matmul"]).plan
+    as_written = frozen(chain, *CHAIN, math="fast", disable=["reassociate-matmul"]).plan
     assert as_written.peak_bytes >= 256 * 256 * 4
     assert len(frozen(layer, *LAYER, disable=["fuse-epilogue"]).plan.kernels) == 2
     with pytest.raises(zyxc.SettingError, match=r"'fuse-everything'.*fuse-epilogue"):
@@ -49,8 +49,10 @@ def test_a_disabled_rule_is_left_out():
 
 
 def test_the_stored_times_decide_the_plan(monkeypatch, tmp_path):
-    kernels, make = set(), Kernels.of
-    monkeypatch.setattr(Kernels, "of", lambda *a: kernels.add(made := make(*a)) or made)
+    kernels, make = set(), KernelFactory.all_of
+    monkeypatch.setattr(
+        KernelFactory, "all_of", lambda *a: kernels.update(made := make(*a)) or made
+    )
     monkeypatch.setenv("ZYXC_CACHE", str(tmp_path / "modelled"))
     frozen(layer, *LAYER)
     backend = backend_for("c", settings.current())
@@ -63,10 +65,11 @@ def test_the_stored_times_decide_the_plan(monkeypatch, tmp_path):
                 Trial(
                     Kernel(kernel.key, kernel.family, kernel.sizes, ""),
                     device,
-                    kernel.guesses[0],
+                    kernel.default_schedules[0],
                     "guess",
                     Verdict.OK,
                     seconds=fused_seconds if is_fused_product(kernel) else 1.0,
+                    code=code_digest(kernel, kernel.default_schedules[0], backend),
                 )
                 for kernel in kernels
             )
@@ -83,7 +86,7 @@ def test_a_wrong_candidate_is_rejected(fault, monkeypatch, empty_cache):
     honest = Generated.routine
 
     def routine(kernel, schedule):
-        right, program = honest(kernel, schedule), kernel.piece.program
+        right, program = honest(kernel, schedule), kernel.fused_op.program
         if not is_fused_product(kernel):
             return right
         size = math.prod(program.instructions[program.outputs[0]].shape)
@@ -99,7 +102,6 @@ def test_a_wrong_candidate_is_rejected(fault, monkeypatch, empty_cache):
 
     monkeypatch.setenv("ZYXC_THREADS", "1")
     monkeypatch.setattr(Generated, "routine", routine)
-    monkeypatch.setattr("zyxc.plan.search.DEFAULT_BUDGET", 120.0)
     monkeypatch.delenv("ZYXC_TUNE")
     plan = frozen(layer, (8, 8), (8, 16), (16,)).plan
     assert len(plan.kernels) == 2
@@ -112,8 +114,10 @@ def test_a_second_process_needs_no_search_and_gives_the_same_bits(empty_cache):
     script = """
         import json, sys
         import zyxc
+        from tests import clock
         from zyxc import Tape, Tensor, nn, optim
 
+        clock.install()
         zyxc.manual_seed(0)
         model = nn.Sequential(nn.Linear(50, 24), nn.ReLU(), nn.Linear(24, 10))
         optimizer, x, y = optim.Adam(), Tensor.randn(16, 50), Tensor.randint(0, 10, (16,))
@@ -122,20 +126,46 @@ def test_a_second_process_needs_no_search_and_gives_the_same_bits(empty_cache):
             optimizer.update(model, tape.gradient(loss, model))
             step = tape.freeze([loss], inputs=[x, y], device="c")
         results = [step.replay([x, y])[0] for _ in range(3)] + list(model.parameters())
-        imported = sorted({"egglog", "optuna", "highspy"} & set(sys.modules))
+        imported = sorted({"_egglog", "optuna", "highspy"} & set(sys.modules))
         bits = [result.numpy().tobytes().hex() for result in results]
         print(json.dumps([step.plan.trials, imported, bits]))
     """
     trials, imported, bits = processes.run(script, ZYXC_TUNE="", PYTHONHASHSEED="1")
-    assert trials > 0 and "egglog" in imported
+    assert trials > 0 and "_egglog" in imported
     assert processes.run(script, ZYXC_TUNE="", PYTHONHASHSEED="2") == [0, [], bits]
 
 
-def test_without_a_solution_the_greedy_plan_is_used_and_reported(monkeypatch, empty_cache):
-    monkeypatch.setattr(Extraction, "_solve", lambda *_, **__: {})
-    step = frozen(layer, *LAYER)
+@pytest.mark.parametrize("tune", [0, 0.5])
+def test_without_a_solution_the_greedy_plan_is_reported_and_not_kept(tune, empty_cache):
+    with pytest.MonkeyPatch.context() as patch, pytest.warns(zyxc.ZyxcWarning, match="greedy"):
+        patch.setattr(Extraction, "_solve", lambda *_, **__: {})
+        step = frozen(layer, *LAYER, tune=tune)
     assert step.plan.seconds == step.plan.greedy_seconds
     assert "Fallback" in step.explain()
+    again = frozen(layer, *LAYER, tune=tune).explain()
+    assert "Fallback" not in again and "on record chose" not in again
+
+
+@pytest.mark.parametrize("order", ["solve(), freeze(), solve()", "freeze(), solve(), freeze(7)"])
+def test_the_programs_own_use_of_highs_and_a_freeze_do_not_meet(order, empty_cache):
+    script = f"""
+        import json, highspy
+        from tests.plan.steps import frozen
+
+        def solve():
+            solver = highspy.Highs()
+            solver.setOptionValue("output_flag", False)
+            solver.setOptionValue("threads", 2)
+            solver.addVar(1, 2)
+            return solver.run() == highspy.HighsStatus.kOk
+
+        def freeze(rows=8):
+            step = frozen(lambda x, w: (x @ w).relu(), (rows, 8), (8, 8))
+            return "Fallback" not in step.explain()
+
+        print(json.dumps([{order}]))
+    """
+    assert processes.run(script) == [True] * 3
 
 
 def test_without_a_compiler_results_are_right_and_a_warning_gives_the_remedy(monkeypatch, tmp_path):
@@ -160,5 +190,5 @@ def test_a_plan_describes_its_kernels():
     assert {"contract", "add"} <= set(kernel.ops)
     assert (kernel.device, kernel.measured, kernel.pattern) == ("c", False, None)
     assert kernel.seconds > 0 and kernel.schedule and "void" in kernel.source
-    assert kernel.name in step.explain()
+    assert kernel.name.startswith("contract+add") and " matmul " in step.explain()
     assert step.plan.trials == 0

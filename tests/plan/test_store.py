@@ -2,7 +2,7 @@
 
 import pytest
 
-from zyxc.plan import store
+from zyxc.plan.cache import store
 
 
 @pytest.mark.parametrize(
@@ -20,5 +20,5 @@ def test_the_key_covers_source_in_any_language(name, matters, tmp_path, monkeypa
     digests = set()
     for text in ("before", "after"):
         path.write_text(text)
-        digests.add(store._source_digest.__wrapped__())
+        digests.add(store.source_digest.__wrapped__())
     assert len(digests) == (2 if matters else 1)

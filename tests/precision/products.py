@@ -1,11 +1,11 @@
-"""Products of narrow operands, as pieces."""
+"""Products of narrow operands, as fused ops."""
 
-from tests.kernel.pieces import einsum
+from tests.kernel.fused_ops import einsum
 from zyxc.graph import build
 from zyxc.graph.narrow import WIDE
 from zyxc.graph.ops import Op
 from zyxc.graph.program import Program
-from zyxc.kernel.lowering import Piece
+from zyxc.kernel.lower.fused_op import FusedOp
 
 
 def windows(x):
@@ -35,12 +35,12 @@ PRODUCTS = [
 ]
 
 
-def piece_of(product, dtypes, chance):
+def fused_op_of(product, dtypes, chance):
     equation, *shapes, prepare = product
     left, right = inputs = list(map(build.placeholder, (0, 1), shapes, dtypes))
     result = einsum(equation)(*(build.cast(x, WIDE[x.dtype]) for x in (prepare(left), right)))
-    program = Program.capture(inputs, [result], steady=[right] * (chance.random() < 0.4))
+    program = Program.capture(inputs, [result], invariant=[right] * (chance.random() < 0.4))
     is_shuffled = chance.random() < 0.3
     ranks = [len(node.shape) for node in (*inputs, result)]
     layouts = [tuple(chance.sample(range(n), n) if is_shuffled else range(n)) for n in ranks]
-    return Piece(program, tuple(layouts))
+    return FusedOp(program, tuple(layouts))

@@ -3,11 +3,12 @@
 import dataclasses
 import platform
 import random
+import re
 
 import numpy as np
 import pytest
 
-from tests.kernel.checking import executable_of, faults_among
+from tests.kernel.checking import executable_of, faults_among, generator_for
 from tests.kernel.cpus import (
     backend_for_aarch64,
     backend_with,
@@ -15,17 +16,16 @@ from tests.kernel.cpus import (
     on_up_to_three_threads,
     on_x86,
 )
-from tests.kernel.pieces import einsum, random_schedule
-from tests.precision.products import PRODUCTS, piece_of
+from tests.kernel.fused_ops import einsum, random_schedule
+from tests.precision.products import PRODUCTS, fused_op_of
 from zyxc import DType, Tensor, jit
 from zyxc.graph import build
 from zyxc.graph.interpreter import interpret
 from zyxc.graph.ops import Op, Scatter
 from zyxc.graph.program import Instruction, Program
-from zyxc.graph.verifier import is_sound
-from zyxc.kernel.generator import Generator
-from zyxc.kernel.loops import Intrinsic
-from zyxc.tune.oracle import examples_for
+from zyxc.graph.saved.verifier import is_well_formed
+from zyxc.kernel.ir.loops import Intrinsic
+from zyxc.tune.verify.oracle import examples_for
 
 BF16, F16, I8, U8 = DType.BF16, DType.F16, DType.I8, DType.U8
 PAIRS = [(BF16, BF16), (U8, I8), (I8, I8), (I8, U8), (F16, F16), (U8, U8)]
@@ -36,14 +36,14 @@ def compiled(backend, seed, each):
     chance, kernels = random.Random(seed), []
     for at, product in enumerate(PRODUCTS):
         for dtypes in (PAIRS * 3)[at * each % len(PAIRS) :][:each]:
-            piece = piece_of(product, dtypes, chance)
-            generator = Generator(piece, on_up_to_three_threads(backend.target, chance))
+            fused_op = fused_op_of(product, dtypes, chance)
+            generator = generator_for(fused_op, on_up_to_three_threads(backend.target, chance))
             schedule = random_schedule(generator.template, chance)
             if "dot" in schedule and chance.random() < 0.7:
-                schedule = generator.template.settled(schedule | {"dot": 1}) or schedule
-            title = f"{product[:3]} {dtypes} {piece.layouts} {schedule}"
-            executable = executable_of(backend, piece, generator.kernel(schedule))
-            kernels.append((title, piece, executable))
+                schedule = generator.template.canonicalize(schedule | {"dot": 1}) or schedule
+            title = f"{product[:3]} {dtypes} {fused_op.layouts} {schedule}"
+            executable = executable_of(backend, fused_op, generator.kernel(schedule))
+            kernels.append((title, fused_op, executable))
     backend.compile(code for _, _, executable in kernels for code in executable.codes)
     return kernels
 
@@ -84,9 +84,21 @@ def test_every_dot_product_in_its_portable_form():
 )
 def test_a_chip_gets_its_instruction_by_default(empty_cache, chip, dtypes, instruction):
     backend = backend_with(f"cc -march={chip}")
-    generator = Generator(piece_of(PRODUCTS[0], dtypes, random.Random(0)), backend.target)
+    generator = generator_for(fused_op_of(PRODUCTS[0], dtypes, random.Random(0)), backend.target)
     backend.compile(backend.render(generator.kernel(generator.template.default)).codes)
     assert instruction in instructions_in(empty_cache)
+
+
+@on_x86
+@pytest.mark.parametrize("dtypes", [(BF16, BF16), (U8, I8)])
+def test_accumulators_of_dot_products_stay_in_registers(empty_cache, dtypes):
+    backend = backend_with("cc -march=cooperlake")
+    layer = "mk,nk->mn", (128, 768), (3072, 768), lambda x: x
+    generator = generator_for(fused_op_of(layer, dtypes, random.Random(0)), backend.target)
+    backend.compile(backend.render(generator.kernel(generator.template.default)).codes)
+    between = instructions_in(empty_cache).split("\tvdpbf16ps" if BF16 in dtypes else "\tvpdpbusd")
+    inner = [text for text in between[1:-1] if text.count("\n") < 8]
+    assert inner and not [text for text in inner if re.search(r"zmm\d+,\S*\(%r[sb]p\)", text)]
 
 
 @on_x86
@@ -137,8 +149,8 @@ def test_a_scattered_sum_of_halves_does_not_stall(dtype):
 def test_a_saved_tape_may_hold_a_scattered_sum_of_halves():
     base, rows = build.placeholder(0, (4,), BF16), build.placeholder(1, (4,), DType.I32)
     step = Instruction(Op.SCATTER, (0, 1, 0), (4,), BF16, Scatter(Op.ADD, 0))
-    assert is_sound(step, [base, rows, base])
-    assert not is_sound(step._replace(dtype=F16), [base, rows, base])
+    assert is_well_formed(step, [base, rows, base])
+    assert not is_well_formed(step._replace(dtype=F16), [base, rows, base])
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16, I8, U8])

@@ -8,6 +8,7 @@ import pytest
 import zyxc
 from tests.io.tape_files import SAMPLES
 from tests.precision.values import normal
+from tests.tiled.forcing import tiled
 from zyxc import DType, SettingError, Tape, Tensor, ZyxcWarning, nn, optim
 
 DTYPES = {"bf16": DType.BF16, "f16": DType.F16}
@@ -174,13 +175,13 @@ def test_checks_on_an_operand_still_raise():
 
 
 def test_attention_keeps_its_tiled_kernels():
-    x, weight = Tensor(normal(1, 2, 256, 16)), Tensor(normal(16, 16, seed=1))
+    x, weight = Tensor(normal(1, 2, 512, 16)), Tensor(normal(16, 16, seed=1))
     with Tape(x) as tape:
         mixed = (x @ weight).scaled_dot_product_attention(x, x * 2, is_causal=True)
         slopes = tape.gradient(mixed.square().sum(), [x, weight])
         step = tape.freeze([mixed, *slopes], precision="bf16")
-    patterns = {kernel.pattern for kernel in step.plan.kernels}
-    assert {"attention/causal", "attention/causal/backward"} <= patterns
+    assert tiled(step.plan.kernels)
+    assert step.plan.peak_bytes < 2 * 512 * 512 * 4, "less than the scores"
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8", DType.BF16, ["bf16"]])

@@ -215,7 +215,7 @@ def test_what_is_refused():
     broken.weight.assign(float("nan"))
     for kind, message, arguments, options in [
         (SettingError, "no calibration data", (layer, []), {}),
-        (DTypeError, "batches of inputs", (layer, None), {}),
+        (DTypeError, "batches of inputs", (layer, 3), {}),
         (SettingError, "batch 2.*infinity or NaN", (layer, [x, x / 0]), {}),
         (SettingError, "'weight' holds infinity or NaN", (broken, x), {}),
         (SettingError, "found no weight", (Tensor.matmul, [(x, x.T)]), {}),

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from tests.pytorch.harness import compiled, outcome
 from zyxc import ZyxcWarning
+from zyxc.pytorch.nodes import order_of
 
 # Their results are not defined, or their samples reseed the generator.
 _UNDEFINED = re.compile(r"empty|resize|jiterator|_lowrank")
@@ -38,8 +39,22 @@ def _as_function(op, sample):
     return torch._dynamo.allow_in_graph(function), [leaves[at] for at in places]
 
 
-def _verdict(op, sample, tolerance):
+def _channels_last(x):
+    """`x` with its second axis innermost. A matrix becomes column-major."""
+    if x.layout is not torch.strided or x.ndim < 2:
+        return x
+    inner = 1 if x.ndim > 2 else 0
+    moved = x.detach().movedim(inner, -1).contiguous().movedim(-1, inner)
+    return moved.requires_grad_(x.requires_grad)
+
+
+def _layouts(results):
+    return [order_of(each) for each in results if each.layout is torch.strided and each.numel()]
+
+
+def _verdict(op, sample, tolerance, channels_last):
     function, tensors = _as_function(op.op, sample)
+    tensors = list(map(_channels_last, tensors)) if channels_last else tensors
     torch.compiler.reset()
     try:
         expected = outcome(function, tensors)
@@ -55,6 +70,8 @@ def _verdict(op, sample, tolerance):
         except Exception as error:
             is_ours = _pytorch_can(function, tensors, expected, tolerance)
             return "WRONG" if is_ours else "untraceable", " ".join(str(error).split())[:300]
+    if (ours := _layouts(found[0])) != (eagers := _layouts(expected[0])):
+        return "WRONG", f"the axes lie in the order {ours}, not {eagers}"
     fallbacks = [str(each.message) for each in caught if each.category is ZyxcWarning]
     if fallbacks:
         return "in PyTorch", fallbacks[0].partition(": ")[2].partition(". The rest")[0]
@@ -82,6 +99,7 @@ def main():
     parser.add_argument("--samples", type=int, default=2, help="for each op (default: 2)")
     parser.add_argument("--skip", metavar="REGEX", help="leave out the ops whose names match")
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--channels-last", action="store_true", help="permute the inputs' memory")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     dtype, draw = getattr(torch, options.dtype), random.Random(options.seed)
@@ -95,7 +113,7 @@ def main():
         has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
         samples = list(op.sample_inputs("cpu", dtype, requires_grad=has_gradient))
         for sample in draw.sample(samples, min(options.samples, len(samples))):
-            verdict, detail = _verdict(op, sample, tolerance)
+            verdict, detail = _verdict(op, sample, tolerance, options.channels_last)
             counts[verdict] += 1
             if verdict in ("WRONG", "in PyTorch"):
                 shown = sample.summary() if verdict == "WRONG" else ""

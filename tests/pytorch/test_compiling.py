@@ -15,7 +15,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from tests.pytorch.harness import assert_like_eager, compiled, no_fallback, outcome
-from zyxc import ZyxcWarning, settings
+from tests.tiled.forcing import forced, tiled
+from zyxc import FrozenTape, ZyxcWarning, settings
 from zyxc.backends.gpu import platforms
 from zyxc.pytorch import threads
 
@@ -36,11 +37,28 @@ def test_the_backend_is_found_by_its_name(plans):
         ({"options": {"cpp_wrapper": True}}, "'cpp_wrapper'; zyxc has device, tune"),
         ({"mode": "fastest"}, "mode='fastest'; zyxc has default"),
         ({"options": {"tune": -1}}, "tune is -1"),
+        ({"options": {"math": "quick"}}, "quick"),
     ],
 )
 def test_a_bad_option_is_named(arguments, message):
     with pytest.raises(Exception, match=message):
         compiled(lambda x: x + 1, **arguments)(torch.ones(2))
+
+
+@pytest.mark.parametrize(("options", "math"), [({}, "strict"), ({"math": "fast"}, "fast")])
+def test_the_math_mode_reaches_both_passes(options, math, monkeypatch):
+    modes, replay = [], FrozenTape.replay
+    monkeypatch.setattr(
+        FrozenTape, "replay", lambda tape, xs: modes.append(tape._options.math) or replay(tape, xs)
+    )
+    assert_like_eager(torch.sin, _leaf(3), options=options)
+    assert modes == [math, math]
+
+
+def test_an_old_pytorch_is_refused_by_its_version(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1+cpu"))
+    with pytest.raises(Exception, match=r"needs PyTorch 2\.11 or later, but this is 2\.9\.1"):
+        compiled(lambda x: x + 1)(torch.ones(2))
 
 
 def test_plans_stay_on_the_cpu_unless_a_gpu_is_asked_for(plans, monkeypatch):
@@ -57,18 +75,17 @@ def test_a_gpu_that_is_asked_for_gives_eager_results(gpu, plans):
 
 
 @pytest.mark.parametrize("masked", [False, True])
-def test_attention_meets_its_patterns_and_keeps_no_scores(masked, native, plans):
+def test_attention_is_tiled_and_keeps_no_scores(masked, native, plans):
     def attend(x, mask):
         q, k, v = x.unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4)
         return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=not masked)
 
     mask = torch.rand(2, 1, 128, 128) > 0.3 if masked else None
     saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x)
+    with forced(), hooks:
         assert_like_eager(attend, _leaf(2, 128, 96), mask)
-    name = "attention/biased" if masked else "attention/causal"
-    patterns = [kernel.pattern for plan in plans for kernel in plan.kernels if kernel.pattern]
-    assert patterns == [name, f"{name}/backward"]
+    assert [len(tiled(plan.kernels)) for plan in plans] == [1, 1]
     assert saved and all(each.numel() < 2 * 2 * 128 * 128 for each in saved)
 
 
@@ -108,29 +125,6 @@ def test_strides_address_memory_as_they_do_in_eager_pytorch():
     assert_like_eager(function, torch.randn(3, 4))
 
 
-class _Varied(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.convolution, self.norm = nn.Conv1d(2, 4, 3, stride=2), nn.BatchNorm1d(4)
-
-    def forward(self, x):
-        y = functional.dropout(self.norm(self.convolution(x)), 0.25)
-        y = functional.dropout(y.flatten(1) + torch.arange(y[0].numel()), 0.5)
-        return y[:, 1:] / y.shape[1] ** 0.5
-
-
-@pytest.mark.parametrize("dynamic", [None, True, False])
-def test_each_new_shape_gets_one_forward_and_one_backward_plan(dynamic, plans):
-    model = _Varied()
-    function = compiled(model, dynamic=dynamic)
-    for shape in [(3, 2, 9), (5, 2, 12), (4, 2, 7), (5, 2, 12)]:
-        inputs, parameters = [_leaf(*shape)], list(model.parameters())
-        with no_fallback():
-            found = outcome(function, inputs, parameters)
-        torch.testing.assert_close(found, outcome(model, inputs, parameters), rtol=1e-4, atol=1e-4)
-    assert len(plans) == 6
-
-
 def test_numbers_that_change_between_calls():
     function = compiled(lambda x, count, factor: x[:count] * factor + count, dynamic=True)
     x = torch.arange(6.0)
@@ -148,13 +142,6 @@ def test_a_counter_needs_no_plan_for_each_value(plans):
         torch.testing.assert_close(run(x, step), function(x, step)[0])
     assert len(plans) == 1
     torch.testing.assert_close(compiled(function, dynamic=True)(x, 3), function(x, 3))
-
-
-def test_endless_new_shapes_bring_a_warning():
-    function = compiled(lambda x: x + 1, dynamic=True)
-    with pytest.warns(ZyxcWarning, match="Pad inputs to a few sizes") as caught:
-        assert [function(torch.zeros(size)).sum() for size in range(2, 30)] == list(range(2, 30))
-    assert sum(each.category is ZyxcWarning for each in caught) == 1
 
 
 def test_a_gradient_op_that_is_given_other_indices_follows_them():

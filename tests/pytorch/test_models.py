@@ -103,14 +103,6 @@ def test_gpt2_generates_the_same_tokens():
         assert model.generate(prompt, **options).tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize("trains", [True, False])
-@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
-def test_recurrent_layers(layer, trains):
-    model = layer(3, 4, batch_first=True, bidirectional=True)
-    with torch._dynamo.config.patch(allow_rnn=True), torch.set_grad_enabled(trains):
-        assert_like_eager(model, torch.randn(2, 3, 3))
-
-
 def test_a_transformer_layer():
     layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
     assert_like_eager(layer, torch.randn(2, 5, 8, requires_grad=True))

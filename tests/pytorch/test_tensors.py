@@ -1,12 +1,15 @@
 """Tensors that cross between PyTorch and zyxc: their memory, strides, dtypes and lifetimes."""
 
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
 from tests.pytorch.harness import assert_like_eager, compiled, no_fallback
-from zyxc import DType, FrozenTape
+from zyxc import DType, FrozenTape, Tensor, ZyxcWarning
 from zyxc.pytorch.sharing import DTYPES, to_array, to_torch
 
 
@@ -99,28 +102,80 @@ def _step(model, **options):
     torch.optim.SGD([model.weight], lr=1.0, **options).step()
 
 
-_ANNOUNCED_CHANGES = [
+_CHANGES = [
     _step,
     lambda model: _step(model, fused=True),
     lambda model: model.load_state_dict(nn.Linear(32, 48).state_dict()),
     lambda model: setattr(model.weight, "data", torch.randn(48, 32)),
     lambda model: setattr(model, "weight", nn.Parameter(torch.randn(48, 32))),
-]
-_SILENT_CHANGES = [
     lambda model: model.weight.data.mul_(2),
-    lambda model: model.weight.detach().numpy().fill(0.5),
+    lambda model: model.weight.data[3].neg_(),
+    lambda model: model.weight.untyped_storage().copy_(torch.randn(48, 32).untyped_storage()),
 ]
 
 
 @pytest.mark.parametrize("freezing", [False, True])
 def test_weights_are_never_stale(freezing, native):
-    model, x = nn.Linear(32, 48), torch.randn(24, 32)
-    function = compiled(model, options={"freezing": freezing})
-    for change in [*_ANNOUNCED_CHANGES, *(() if freezing else _SILENT_CHANGES)]:
+    model, inputs = nn.Linear(32, 48), [torch.randn(24, 32), torch.randn(16, 32)]
+    function = compiled(model, options={"freezing": freezing, "tune": 0}, dynamic=True)
+    for change in [lambda model: None, *_CHANGES]:
         with torch.no_grad():
-            function(x)
             change(model)
+            for x in inputs:  # Each has a plan, and both must see the change.
+                torch.testing.assert_close(function(x), model(x), rtol=1e-4, atol=1e-4)
+
+
+def test_freezing_follows_weights_that_were_made_in_inference_mode(native):
+    with torch.inference_mode():
+        model, x = nn.Linear(32, 48), torch.randn(24, 32)
+        function = compiled(model, options={"freezing": True, "tune": 0})
+        function(x)
+        model.weight.mul_(2)
+        torch.testing.assert_close(function(x), model(x), rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_freezing_follows_weights_that_numpy_shares(native):
+    model, x = nn.Linear(32, 48), torch.randn(24, 32)
+    function = compiled(model, options={"freezing": True, "tune": 0})
+    function(x)
+    shared = model.weight.detach().numpy()
+    for value in (0.5, 2):
+        shared.fill(value)
+        with pytest.warns(ZyxcWarning, match="share memory with NumPy"):
             torch.testing.assert_close(function(x), model(x), rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_freezing_takes_unchanged_weights_once(monkeypatch):
+    model, taken, assign = nn.Linear(3, 4), [], Tensor.assign
+    function = compiled(model, options={"freezing": True}, dynamic=True)
+    monkeypatch.setattr(Tensor, "assign", lambda *both: taken.append(assign(*both)))
+    address = model.weight.data_ptr()
+    for batch in (2, 5) * 3:  # The first has a plan of its own.
+        function(torch.ones(batch, 3))
+    assert len(taken) == 2 * 2  # a weight and a bias, for each plan
+    assert model.weight.data_ptr() == address
+
+
+def test_frozen_instances_of_one_class_keep_their_own_weights_on_two_threads(native, plans):
+    models, x = [nn.Linear(32, 48) for _ in range(2)], torch.randn(24, 32)
+    functions = [compiled(model, options={"freezing": True, "tune": 0}) for model in models]
+
+    @torch.no_grad()
+    def count_wrong(model, function, calls=300):
+        expected = model(x)
+        return sum(not function(x).allclose(expected, atol=1e-4) for _ in range(calls))
+
+    assert list(map(count_wrong, models, functions, (1, 1))) == [0, 0]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(count_wrong, models, functions)) == [0, 0]
+    finally:
+        sys.setswitchinterval(interval)
+    assert len(plans) == 1
 
 
 def test_freezing_folds_a_batch_norm_once(native, plans):
@@ -169,6 +224,19 @@ def test_autocast(native):
 
     x, w = torch.randn(5, 8), torch.randn(4, 8, requires_grad=True)
     assert_like_eager(function, x, w, torch.tensor([0, 1, 2, 3, 0]), tolerance=0.03)
+
+
+@pytest.mark.parametrize(("dtype", "large"), [(torch.float16, 300.0), (torch.bfloat16, 301.0)])
+def test_a_layer_that_turns_autocast_off_has_full_precision_gradients(dtype, large):
+    def function(x, weight):
+        with torch.autocast("cpu", enabled=False):
+            return functional.linear(x, weight)
+
+    weight = torch.ones(1, 2, requires_grad=True)
+    with torch.autocast("cpu", dtype):
+        loss = compiled(function)(torch.tensor([[large, 2]]), weight).sum()
+    (loss * 1024).backward()
+    assert weight.grad.tolist() == [[large * 1024, 2048]]
 
 
 def test_the_default_dtype_is_followed():

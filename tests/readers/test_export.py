@@ -43,6 +43,18 @@ def outcome(program, contents):
     return np.fromfile(output, np.float32).tolist()
 
 
+def with_body(whole, body):
+    """The weights file `whole` with another body, and a header that agrees with it."""
+    sealed = struct.pack("<IQ", zlib.crc32(body), len(body))
+    return whole[:12] + sealed + whole[24:HEADER_BYTES] + body
+
+
+def test_undamaged_weights_are_read(program):
+    whole = (program / "model.weights").read_bytes()
+    assert with_body(whole, whole[HEADER_BYTES:]) == whole
+    assert outcome(program, whole) == [1, 6]
+
+
 @fuzzing(40)
 @given(st.data())
 def test_damaged_weights_never_give_another_result(program, data):
@@ -55,9 +67,8 @@ def test_damaged_weights_never_give_another_result(program, data):
 def test_wrong_weights_with_the_right_checksum_stay_in_bounds(program, data):
     whole = (program / "model.weights").read_bytes()
     body = data.draw(damaged_bytes(whole[HEADER_BYTES:], [*range(32), *range(64, 96)]))
-    header = whole[:12] + struct.pack("<IQ", zlib.crc32(body), len(body)) + whole[24:HEADER_BYTES]
-    found = outcome(program, header + body)
-    if len(header + body) == len(whole):
+    found = outcome(program, with_body(whole, body))
+    if HEADER_BYTES + len(body) == len(whole):
         assert len(found) == 2 or "out of range" in found
     else:
         assert "cannot load changed" in found

@@ -49,6 +49,25 @@ def use(store):
     db.list_()
 
 
+@pytest.mark.filterwarnings("error::zyxc.ZyxcWarning")
+def test_an_undamaged_file_merges_whole(new_store, tmp_path):
+    (path := tmp_path / "records.jsonl").write_bytes(lines(RECORDS))
+    with new_store() as store, bounded():
+        store.merge(exchange.read(path))
+        assert store.everything() == [*SAMPLE, SEARCH]
+        use(store)
+
+
+@pytest.mark.filterwarnings("error::zyxc.ZyxcWarning")
+def test_an_undamaged_database_is_used_whole(new_store):
+    with new_store(DATABASE) as store, bounded():
+        with contextlib.closing(sqlite3.connect(store.path)) as connection:
+            query = "SELECT identity FROM trials UNION SELECT identity FROM searches"
+            identities = {identity for (identity,) in connection.execute(query)}
+        assert identities and {record.identity for record in store.everything()} == identities
+        use(store)
+
+
 @fuzzing(60)
 @given(damaged_json(RECORDS).map(lines) | damaged_bytes(lines(RECORDS)))
 def test_a_file_is_refused_or_merges(new_store, tmp_path, capsys, contents):
@@ -58,7 +77,7 @@ def test_a_file_is_refused_or_merges(new_store, tmp_path, capsys, contents):
         records = exchange.read(path)
     if records is not None:
         with new_store() as store:
-            assert store.merge(records) == len({record.identity for record in records})
+            assert store.merge(records) == len({(type(x), x.identity) for x in records})
             use(store)
     assert not {"\x1b", "\x9b", "\0"} & set(capsys.readouterr().out)
 

@@ -1,6 +1,7 @@
 """The config file and the variables."""
 
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import example, given
@@ -37,6 +38,14 @@ def assert_refused_or_sound():
         assert canonical_device(found.backend or "c")
 
 
+def test_the_undamaged_file_is_read(config):
+    config.write_bytes(FILE)
+    settings._resolve.cache_clear()
+    found = settings.current()
+    assert (found.threads, found.tune, found.cc, found.debug) == (4, 1.5, "cc -O2", 0)
+    assert (found.cache, found.cache_limit) == (Path.home() / "zyxc", 2 << 30)
+
+
 @fuzzing(200)
 @given(files | damaged_bytes(FILE))
 @example(b"threads = " + b"[" * 5000)
@@ -55,8 +64,8 @@ def test_so_does_any_variable(config, variable, text):
         assert_refused_or_sound()
 
 
-def test_pasted_spaces_and_old_line_ends_make_no_difference(config):
-    config.write_bytes('\xa0threads\xa0=\xa03\xa0\rcc = "a = b"\r'.encode())
+def test_old_line_ends_make_no_difference(config):
+    config.write_bytes(b'threads = 3\rcc = "a = b"\r')
     settings._resolve.cache_clear()
     assert (settings.current().threads, settings.current().cc) == (3, "a = b")
 

@@ -1,11 +1,11 @@
 import pytest
 
-from zyxc.report.findings import Findings
+from zyxc.report.plan_report import PlanReport
 
 
 @pytest.fixture
-def findings_of():
-    def findings_of(frozen):
-        return Findings(frozen._trace.program(), frozen._options, frozen._plan, "A test")
+def report_of():
+    def report_of(frozen):
+        return PlanReport(frozen._trace.program(), frozen._options, frozen._plan, "A test")
 
-    return findings_of
+    return report_of

@@ -4,7 +4,7 @@ import zyxc
 from zyxc import Tape, Tensor, nn
 from zyxc.graph.ops import Op
 from zyxc.plan import planner
-from zyxc.tensor.lines import noting_every_tape
+from zyxc.tensor.tracing.source_lines import noting_every_tape
 
 
 def sources(frozen, op):
@@ -69,7 +69,7 @@ def test_a_replay_on_a_tape_and_a_jitted_function_have_lines():
 
     jitted = zyxc.jit(device="reference")(lambda x: x.cos())
     jitted(x)
-    ((version,),) = (form.versions for form in jitted._forms.values())
+    ((version,),) = (cache.entries for cache in jitted._caches.values())
     assert sources(version.frozen, Op.COS) == {"x.cos()"}
 
 
@@ -101,7 +101,7 @@ def test_only_a_loop_that_never_freezes_stops_noting():
         assert step(freezes=False)
 
 
-def test_a_stored_plan_is_explained_by_the_source_that_uses_it(findings_of, monkeypatch):
+def test_a_stored_plan_is_explained_by_the_source_that_uses_it(report_of, monkeypatch):
     x = Tensor.ones(5, 7)
     with Tape(x) as tape:
         first = x.exp().sum(1)
@@ -111,5 +111,5 @@ def test_a_stored_plan_is_explained_by_the_source_that_uses_it(findings_of, monk
         grown = x.exp()
         second = grown.sum(1)
         frozen = tape.freeze([second])
-    lines = {line.text for kernel in findings_of(frozen).kernels for line in kernel.lines}
+    lines = {line.text for kernel in report_of(frozen).kernels for line in kernel.lines}
     assert lines == {"grown = x.exp()", "second = grown.sum(1)"}

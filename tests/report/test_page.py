@@ -9,7 +9,6 @@ from html.parser import HTMLParser
 import pytest
 
 import zyxc
-from tests.searching import searched
 from zyxc import Tape, Tensor
 from zyxc.cli import main
 
@@ -115,12 +114,8 @@ def in_notebook(frozen):
 
 def test_a_notebook_shows_a_tuned_plan_with_its_curve(empty_cache):
     a = Tensor.ones(96, 96)
-
-    def freeze(seconds):
-        with Tape(a) as tape:
-            return tape.freeze([(a @ a).softmax(1)], tune=seconds)
-
-    frozen = searched(freeze, until=lambda frozen: frozen.plan.trials > len(frozen.plan.kernels))
+    with Tape(a) as tape:
+        frozen = tape.freeze([(a @ a).softmax(1)], tune=6)
     page = in_notebook(frozen)
     charts = {value for name, value in page.attributes if name == "aria-label"}
     assert charts >= {"Roofline", "Memory timeline", "Tuning curve"}

@@ -8,7 +8,7 @@ import pytest
 import zyxc
 from tests.tapes.training import values
 from zyxc import Tape, Tensor, nn
-from zyxc.tensor.recording import thread
+from zyxc.tensor.tracing.recording import thread
 
 
 def test_a_thing_is_a_tensor_a_list_a_module_or_anything_with_parameters():
@@ -54,7 +54,7 @@ def test_equal_tensors_are_separate_sources():
 
 def test_a_tensor_made_lazily_before_the_tape_enters_as_a_value():
     x = Tensor([3.0])
-    square = x * x
+    square = (x * x).detach()
     with Tape(x) as tape:
         y = square * x
         found = tape.gradient(y, [x, square])

@@ -10,24 +10,12 @@ import numpy as np
 import pytest
 
 import zyxc
-from tests.tapes.training import assert_same_state, batches, network, train_step
+from tests.tapes.training import assert_same_state, batches, counted, network, train_step
 from zyxc import Tape, Tensor, nn, optim
-from zyxc.tensor import jit
-from zyxc.tensor.recording import thread
+from zyxc.tensor.jit import decorator
+from zyxc.tensor.tracing.recording import thread
 
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.filterwarnings("error")]
-
-
-def counted(function):
-    """`function` under jit, with the number of times that Python ran it in `traces`."""
-
-    @zyxc.jit
-    def jitted(*args, **kwargs):
-        jitted.traces += 1
-        return function(*args, **kwargs)
-
-    jitted.traces = 0
-    return jitted
 
 
 def like_plain(scenario):
@@ -211,17 +199,17 @@ def test_weights_that_the_first_call_draws(decorate):
         yield from (project(Tensor.ones(1, 2)), Tensor.rand(1))
 
 
-def test_keeping_a_new_tensor_on_every_call_is_reported():
+def test_keeping_a_new_tensor_on_every_call_is_right_and_reported():
     state = [Tensor([0.0])]
 
     @zyxc.jit
     def accumulate(x):
         state[0] = state[0] + x
 
-    accumulate(Tensor([1.0]))
-    with pytest.warns(zyxc.ZyxcWarning, match=r"assign\(\)") as caught:
-        accumulate(Tensor([1.0]))
-    assert caught[0].filename == __file__
+    with pytest.warns(zyxc.ZyxcWarning, match=r"changes state.*assign\(\)") as caught:
+        for _ in range(5):
+            accumulate(Tensor([1.0]))
+    assert (state[0].item(), [warning.filename for warning in caught]) == (5, [__file__])
 
 
 @like_plain
@@ -267,14 +255,24 @@ def test_threads_may_call_while_another_traces():
     assert total.item() == 250
 
 
-def test_replacing_a_tensor_in_an_argument_is_warned_of():
-    @zyxc.jit
-    def advance(state):
-        state["hidden"] = state["hidden"] + 1
+def test_changes_to_an_argument_reach_the_caller():
+    @dataclasses.dataclass
+    class Memory:
+        last: Tensor
 
-    with pytest.warns(zyxc.ZyxcWarning, match="works on a copy") as caught:
-        advance({"hidden": Tensor(0.0)})
-    assert caught[0].filename == __file__
+    @counted
+    def advance(state, *, memory):
+        state["hidden"] = state["hidden"] + state.pop("x")
+        state["trail"].append(memory.last)
+        memory.last = memory.last * 2
+
+    for n in (1.0, 5.0):
+        trail, memory = [], Memory(Tensor(n))
+        state = {"hidden": Tensor(n), "x": Tensor(1.0), "trail": trail}
+        advance(state, memory=memory)
+        assert (list(state), state["trail"] is trail) == (["hidden", "trail"], True)
+        assert (state["hidden"].item(), trail[0].item(), memory.last.item()) == (n + 1, n, 2 * n)
+    assert advance.traces == 1
 
 
 @like_plain
@@ -400,9 +398,9 @@ def test_a_float_that_keeps_changing_is_reported_once():
 
 
 @pytest.mark.parametrize("backend", ["reference"], indirect=True)
-def test_only_the_forms_that_were_used_last_are_kept(monkeypatch):
-    monkeypatch.setattr(jit, "_FORMS_KEPT", 3)
-    total = counted(Tensor.sum)
+def test_only_the_signatures_that_were_used_last_are_kept(monkeypatch):
+    monkeypatch.setattr(decorator, "_MAX_SIGNATURES", 3)
+    total = counted(Tensor.sum, dynamic=False)
     with pytest.warns(zyxc.ZyxcWarning, match="keeps only the 3"):
         for size in (1, 2, 3, 1, 4):
             assert total(Tensor.ones(size)).item() == size
@@ -415,7 +413,7 @@ def test_only_the_forms_that_were_used_last_are_kept(monkeypatch):
 def test_a_value_that_python_reads_and_that_keeps_changing_is_reported():
     factor = Tensor(0)
     scale = zyxc.jit(lambda x: x * factor.item())
-    with pytest.warns(zyxc.ZyxcWarning, match="for the same form"):
+    with pytest.warns(zyxc.ZyxcWarning, match="for the same signature"):
         for value in range(10):
             factor.assign(value)
             assert scale(Tensor(2)).item() == 2 * value

@@ -321,7 +321,7 @@ def test_a_loop_of_realized_tapes_plans_once_and_trains_as_a_plain_loop(monkeypa
     model, optimizer = network()
     expected = [train_step(model, optimizer, *map(Tensor, batch)).item() for batch in batches()]
     planned, plan_for = [], planner.plan_for
-    monkeypatch.setattr(planner, "_recent", planner._Recent())
+    monkeypatch.setattr(planner, "_runner_cache", planner._RunnerCache())
     monkeypatch.setattr(planner, "plan_for", lambda *a: planned.append(a) or plan_for(*a))
     twin, its_optimizer = network()
     losses = []

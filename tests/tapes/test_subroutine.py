@@ -11,7 +11,7 @@ from zyxc.graph.node import ancestors
 from zyxc.graph.ops import LEAVES, MARKERS, Op
 from zyxc.graph.program import Program
 from zyxc.tensor.handle import wrap
-from zyxc.tensor.subroutine import Subroutine, composite
+from zyxc.tensor.tracing.subroutine import Subroutine, composite
 
 
 def function(a, b, unused):
@@ -34,7 +34,7 @@ def test_it_gives_the_program_of_the_plain_call():
     assert program_of(results) == program_of(function(*arguments))
 
 
-def test_it_is_traced_once_for_each_form():
+def test_it_is_traced_once_for_each_signature():
     subroutine, traced = Subroutine(), []
     for dtype in (DType.F32, DType.F32, DType.F64):
         (y,) = through(subroutine, lambda x: traced.append(x.dtype) or [x + 1], Tensor(1, dtype))

@@ -202,7 +202,7 @@ def test_a_long_loop_runs_in_flat_memory(step, monkeypatch):
     for _ in range(1500):
         x = step(x)
     assert _live_nodes() - before < 200
-    assert len(eager._waiting.single) + len(eager._waiting.groups) < 1300
+    assert len(eager._lazy.single) + len(eager._lazy.groups) < 1300
     assert np.isfinite(x.numpy()).all()
 
 

@@ -1,9 +1,13 @@
 """A small network with every kind of state: parameters, moments, statistics and random draws."""
 
+from unittest import mock
+
 import numpy as np
 
 import zyxc
 from zyxc import Tape, nn, optim
+from zyxc.tensor.jit import decorator
+from zyxc.tensor.jit.entries import traced
 
 
 def network():
@@ -36,3 +40,17 @@ def assert_same_state(owners, twins):
         assert expected.keys() == found.keys()
         for name, tensor in expected.items():
             np.testing.assert_allclose(found[name], tensor, rtol=1e-3, atol=1e-5, err_msg=name)
+
+
+class counted:
+    """`function` under jit, with the number of times that Python ran it in `traces`."""
+
+    def __init__(self, function, **options):
+        self._jitted, self.traces = zyxc.jit(function, **options), 0
+
+    def __call__(self, *args, **kwargs):
+        with mock.patch.object(decorator, "traced", wraps=traced) as noted:
+            try:
+                return self._jitted(*args, **kwargs)
+            finally:
+                self.traces += noted.call_count

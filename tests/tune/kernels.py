@@ -7,7 +7,7 @@ from zyxc import DType
 from zyxc.backends.executable import Code, Routine
 from zyxc.graph import build
 from zyxc.graph.program import Program
-from zyxc.kernel.lowering import Piece
+from zyxc.kernel.lower.fused_op import FusedOp
 
 NEVER = math.inf
 COUNT = 100
@@ -19,14 +19,14 @@ def inputs(*shapes, dtype=DType.F32):
     return [build.placeholder(slot, shape, dtype) for slot, shape in enumerate(shapes)]
 
 
-def piece_of(given, outputs, layouts=None):
+def fused_op_of(given, outputs, layouts=None):
     natural = tuple(tuple(range(len(node.shape))) for node in [*given, *outputs])
-    return Piece(Program.capture(given, outputs), layouts or natural)
+    return FusedOp(Program.capture(given, outputs), layouts or natural)
 
 
 def doubling():
     (x,) = inputs((COUNT,))
-    return piece_of([x], [x * 2])
+    return fused_op_of([x], [x * 2])
 
 
 def code_for(body, ctype="float"):
@@ -41,17 +41,17 @@ class Written:
     family = "written"
     is_strict = False
 
-    def __init__(self, *bodies, piece=None, ctype="float", guesses=1, sizes=(COUNT,)):
-        self.piece = piece or doubling()
+    def __init__(self, *bodies, fused_op=None, ctype="float", default_schedules=1, sizes=(COUNT,)):
+        self.fused_op = fused_op or doubling()
         self.key = hashlib.sha256(
-            repr((bodies, ctype, sizes, self.piece.digest)).encode()
+            repr((bodies, ctype, sizes, self.fused_op.digest)).encode()
         ).hexdigest()
         self.sizes = sizes
         self.space = {"body": tuple(range(len(bodies)))}
-        self.guesses = [{"body": at} for at in range(guesses)]
+        self.default_schedules = [{"body": at} for at in range(default_schedules)]
         self.codes = [code_for(body, ctype) for body in bodies]
 
-    def settled(self, schedule):
+    def canonicalize(self, schedule):
         body = schedule.get("body")
         return {"body": body} if type(body) is int and body in self.space["body"] else None
 

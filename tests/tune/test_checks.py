@@ -5,14 +5,16 @@ import re
 import numpy as np
 import pytest
 
-from tests.tune.kernels import COUNT, DOUBLE, NEVER, Written, inputs, piece_of
+from tests.tune.kernels import COUNT, DOUBLE, NEVER, Written, fused_op_of, inputs
 from zyxc import DType
 from zyxc.graph import build
 from zyxc.graph.ops import Op
-from zyxc.tune import samples, trials
-from zyxc.tune.oracle import Example, examples_for
-from zyxc.tune.rounding import radii
+from zyxc.tune.measure import trials
 from zyxc.tune.tunable import Generated
+from zyxc.tune.verify import samples
+from zyxc.tune.verify.checker import Checker
+from zyxc.tune.verify.error_bounds import error_bounds
+from zyxc.tune.verify.oracle import Example, examples_for
 
 WRONG = {
     "nothing": ("", "100 of the 100 elements of output 0 were not written"),
@@ -51,9 +53,9 @@ def test_a_kernel_that_hangs_is_rejected(tuner, monkeypatch):
 @pytest.mark.parametrize("dtype", DType)
 def test_an_unwritten_element_shows_in_every_dtype(tuner, dtype):
     (x,) = inputs((1, COUNT), dtype=dtype)
-    piece = piece_of([x], [build.reshape(x, (COUNT,))])
+    fused_op = fused_op_of([x], [build.reshape(x, (COUNT,))])
     copies = [f"memcpy(out, in, {count * dtype.itemsize});" for count in (0, COUNT - 1, COUNT)]
-    kernel = Written(*copies, piece=piece, guesses=3)
+    kernel = Written(*copies, fused_op=fused_op, default_schedules=3)
     tuner.measure([kernel], NEVER)
     assert tuner.best(kernel).schedule == {"body": 2} and tuner.trials == 3
 
@@ -61,8 +63,8 @@ def test_an_unwritten_element_shows_in_every_dtype(tuner, dtype):
 @pytest.mark.parametrize("value", [0xFF, 0x5A])
 def test_an_output_may_equal_the_poison(tuner, value):
     (x,) = inputs((COUNT,), dtype=DType.U8)
-    piece = piece_of([x], [x * 0 + value])
-    kernel = Written("", f"memset(out, {value}, {COUNT});", piece=piece, guesses=2)
+    fused_op = fused_op_of([x], [x * 0 + value])
+    kernel = Written("", f"memset(out, {value}, {COUNT});", fused_op=fused_op, default_schedules=2)
     tuner.measure([kernel], NEVER)
     assert tuner.best(kernel).schedule == {"body": 1}
 
@@ -80,8 +82,8 @@ def test_the_strict_check_finds_what_small_values_hide(tuner):
         for (int i = 0; i < 10; i++) sum += out[i] = expf(in[i] - SHIFT);
         for (int i = 0; i < 10; i++) out[i] *= 1 / sum;
     }"""
-    piece = piece_of([x], [softmax(x)])
-    stable, unstable = (Written(row.replace("SHIFT", by), piece=piece) for by in ("top", "0"))
+    fused_op = fused_op_of([x], [softmax(x)])
+    stable, unstable = (Written(row.replace("SHIFT", by), fused_op=fused_op) for by in ("top", "0"))
     drops_nan = Written(DOUBLE.replace("2 * in[i]", "in[i] == in[i] ? 2 * in[i] : 0"))
     for kernel in (stable, unstable, drops_nan):
         kernel.is_strict = True
@@ -136,12 +138,24 @@ FRAGMENTS = {
 @pytest.mark.parametrize("dtype", [DType.F32, DType.F16, DType.BF16, DType.F64])
 def test_right_kernels_pass_even_the_strict_check(tuner, device, dtype):
     a, b = given = inputs((24, 301), (24, 301), dtype=dtype)
-    kernels = {n: Generated(piece_of(given, [f(a, b)]), device) for n, f in FRAGMENTS.items()}
+    kernels = {n: Generated.of(fused_op_of(given, [f(a, b)]), device) for n, f in FRAGMENTS.items()}
     for kernel in kernels.values():
         kernel.is_strict = True
     tuner.measure(list(kernels.values()), NEVER)
     rejections = {name: tuner.rejection(k) for name, k in kernels.items() if not tuner.best(k)}
     assert not rejections and tuner.trials == len(kernels)
+
+
+def test_examples_that_are_too_large_to_keep_are_made_for_each_check(device, monkeypatch):
+    monkeypatch.setattr("zyxc.tune.verify.checker._EXAMPLE_BYTES", 0)
+    (x,) = inputs((10, 10))
+    kernel = Generated.of(fused_op_of([x], [softmax(x)]), device)
+    runner = device.load(trials._executable(kernel, kernel.default_schedules[0]))
+    checker = Checker(kernel.fused_op, is_strict=True)
+    checker.bind(runner)
+    for _ in range(2):
+        checker.check(runner, limit=0)
+        assert [each.name for each in checker._examples if "inputs" in vars(each)] == ["small"]
 
 
 def test_layouts_and_mixed_dtypes(tuner, device):
@@ -151,29 +165,31 @@ def test_layouts_and_mixed_dtypes(tuner, device):
     )
     picked = build.where(mask, build.gather(table, ids, 1), 0.0)
     layouts = ((2, 0, 1), (1, 2, 0), (0, 1, 2), (1, 2, 0))
-    kernel = Generated(piece_of([table, ids, mask], [picked], layouts), device)
+    kernel = Generated.of(fused_op_of([table, ids, mask], [picked], layouts), device)
     tuner.measure([kernel], NEVER)
     assert tuner.best(kernel)
-    drawn = samples.inputs_for(kernel.piece.program, samples.DYADIC["small"])[1]
+    drawn = samples.inputs_for(kernel.fused_op.program, samples.DYADIC["small"])[1]
     assert drawn.min() >= 0 and 40 < drawn.max() < 50
 
 
 @pytest.mark.parametrize("name", ["logarithm and root", "acosh"])
 def test_inputs_suit_the_domain(name):
     given = inputs((8, 8), (8, 8))
-    (example,) = examples_for(piece_of(given, [FRAGMENTS[name](*given)]).program, is_strict=False)
+    (example,) = examples_for(
+        fused_op_of(given, [FRAGMENTS[name](*given)]).program, is_strict=False
+    )
     assert np.isfinite(example.expected[0]).all()
 
 
 def test_a_long_sum_is_held_to_its_last_term():
     (x,) = inputs((2, 200_000))
-    example = Example(piece_of([x], [rows(x)]).program, "small", samples.DYADIC["small"])
+    example = Example(fused_op_of([x], [rows(x)]).program, "small", samples.DYADIC["small"])
     assert example.mismatch([example.inputs[0].sum(axis=1)]) is None
     assert example.mismatch([example.inputs[0][:, :-1].sum(axis=1)])
 
 
 def test_only_signs_that_rounding_could_change_are_left_open():
     (x,) = inputs((3, 2))
-    program = piece_of([x], [rows(x / 3) > 0, rows(x) > 0]).program
-    rounded, exact = radii(program, [np.array([[1, 2], [1, -1], [1, -2]], np.float32)])
+    program = fused_op_of([x], [rows(x / 3) > 0, rows(x) > 0]).program
+    rounded, exact = error_bounds(program, [np.array([[1, 2], [1, -1], [1, -2]], np.float32)])
     assert rounded.tolist() == [0, np.inf, 0] and exact.tolist() == [0, 0, 0]

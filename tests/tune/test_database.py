@@ -10,9 +10,19 @@ from pathlib import Path
 
 import pytest
 
-from tests.tune.records import DEVICE, KERNEL, SAMPLE, SEARCH, execute, new_trial
+from tests.tune.records import (
+    DEVICE,
+    KERNEL,
+    SAMPLE,
+    SEARCH,
+    WITH_CODE,
+    WITH_ESTIMATE,
+    WITH_SCHEDULES,
+    execute,
+    new_trial,
+)
 from zyxc import BackendError, FormatError, ZyxcWarning
-from zyxc.autotune_db import Store, Trial, Verdict, schema
+from zyxc.autotune_db import Store, Trial, Verdict, exchange, schema
 from zyxc.autotune_db import store as store_module
 
 
@@ -29,7 +39,7 @@ def store(tmp_path):
 @pytest.fixture
 def filled(store):
     store.path.parent.mkdir()
-    shutil.copyfile(Path(__file__).parent / "version_1.sqlite", store.path)
+    shutil.copyfile(Path(__file__).parent / "version_2.sqlite", store.path)
     return store
 
 
@@ -43,7 +53,7 @@ def read_only(monkeypatch):
 @pytest.fixture
 def next_version(tmp_path, monkeypatch):
     (tmp_path / "next.sql").write_text("CREATE TABLE notes (text TEXT);\n")
-    monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, tmp_path / "next.sql"])
+    monkeypatch.setattr(schema, "MIGRATIONS", schema.MIGRATIONS | {5: tmp_path / "next.sql"})
 
 
 def test_trials_come_back_whole_and_adding_twice_changes_nothing(store):
@@ -55,16 +65,29 @@ def test_trials_come_back_whole_and_adding_twice_changes_nothing(store):
     assert store.path.stat().st_mode & 0o077 == 0
 
 
-def test_the_sample_of_version_1_reads_and_grows(filled):
+def test_the_sample_of_version_2_grows(filled):
     filled.add([added := new_trial()])
     assert read(filled) == [*SAMPLE, added]
 
 
 def test_the_sample_of_version_2_reads(filled):
-    shutil.copyfile(Path(__file__).parent / "version_2.sqlite", filled.path)
     assert filled.everything() == [*SAMPLE, SEARCH]
     assert filled.searches(SEARCH.program, DEVICE.fingerprint) == [SEARCH]
     assert filled.trials(KERNEL.key, DEVICE.fingerprint, under=2e-6) == SAMPLE[1:]
+
+
+def test_the_sample_of_version_3_reads(filled):
+    shutil.copyfile(Path(__file__).parent / "version_3.sqlite", filled.path)
+    assert filled.everything() == [*SAMPLE, WITH_CODE, SEARCH]
+    assert exchange.read(Path(__file__).parent / "version_2.jsonl") == [*SAMPLE, WITH_CODE, SEARCH]
+
+
+def test_the_sample_of_version_4_reads(filled):
+    shutil.copyfile(Path(__file__).parent / "version_4.sqlite", filled.path)
+    expected = [*SAMPLE, WITH_CODE, WITH_ESTIMATE, SEARCH, WITH_SCHEDULES]
+    assert filled.everything() == expected
+    assert exchange.read(Path(__file__).parent / "version_3.jsonl") == expected
+    assert filled.residuals(DEVICE.fingerprint, 9) == [("1-abc", "rows", {"unroll": 2}, 3e-6, 2e-6)]
 
 
 def test_nothing_is_half_added(filled):
@@ -81,15 +104,16 @@ def test_a_senseless_row_is_passed_over(filled, change):
 
 def test_an_older_format_is_upgraded(filled, next_version):
     assert read(filled) == SAMPLE
-    assert execute(filled.path, "PRAGMA user_version") == [(len(schema.MIGRATIONS),)]
+    assert execute(filled.path, "PRAGMA user_version") == [(max(schema.MIGRATIONS),)]
     assert execute(filled.path, "SELECT * FROM notes") == []
 
 
-def test_a_newer_format_is_refused_and_left_untouched(filled):
-    execute(filled.path, "PRAGMA user_version = 99")
+@pytest.mark.parametrize(("version", "remedy"), [(1, "zyxc db list"), (99, "upgrade zyxc")])
+def test_an_unsupported_format_is_refused_and_left_untouched(filled, version, remedy):
+    execute(filled.path, f"PRAGMA user_version = {version}")
     before = filled.path.read_bytes()
     for action in (lambda: read(filled), lambda: filled.add([new_trial()])):
-        with pytest.raises(FormatError, match=r"tuning\.sqlite is a tuning database of format 99"):
+        with pytest.raises(FormatError, match=rf"tuning\.sqlite .* format {version}\b.*{remedy}"):
             action()
     assert filled.path.read_bytes() == before and os.listdir(filled.path.parent) == [
         filled.path.name
@@ -149,20 +173,35 @@ def test_a_folder_that_cannot_be_made(tmp_path):
     assert read(store) == SAMPLE
 
 
-def test_a_full_disk_is_named_and_loses_nothing(filled, monkeypatch):
+@pytest.mark.parametrize("is_upgraded", [False, True])
+def test_a_full_disk_is_reported_and_loses_nothing(filled, monkeypatch, is_upgraded):
     opened = store_module._open
 
     def cramped(uri):
         connection = opened(uri)
-        connection.execute("PRAGMA max_page_count = 1")
+        if uri != ":memory:":
+            connection.execute("PRAGMA max_page_count = 1")
         return connection
 
-    assert read(filled) == SAMPLE
+    assert not is_upgraded or read(filled) == SAMPLE
     filled.close()
     monkeypatch.setattr(store_module, "_open", cramped)
-    with pytest.raises(BackendError, match="disk is full; free some disk space"):
-        filled.add([new_trial("long " * 10_000)])
-    assert read(filled) == SAMPLE
+    with pytest.warns(ZyxcWarning, match="disk is full.*set ZYXC_CACHE"):
+        filled.add([added := new_trial("long " * 10_000)])
+    assert read(filled) == [*SAMPLE, added] and filled.everything() == [*SAMPLE, SEARCH]
+
+
+def test_a_database_that_stays_locked_is_reported_and_done_without(filled, monkeypatch):
+    monkeypatch.setattr(store_module, "_LOCK_SECONDS", 0.01)
+    with contextlib.closing(sqlite3.connect(filled.path)) as holder:
+        holder.execute("BEGIN EXCLUSIVE")
+        with pytest.warns(ZyxcWarning, match="database is locked"):
+            assert read(filled) == []
+        filled.add([added := new_trial()])
+        assert read(filled) == [added]
+        with pytest.raises(BackendError, match=r"cannot read .*database is locked"):
+            filled.everything()
+    assert filled.everything() == [*SAMPLE, SEARCH]
 
 
 EIGHT_WRITERS = """

@@ -11,8 +11,8 @@ import pytest
 
 from tests.tune.kernels import DOUBLE, NEVER, Written
 from zyxc import ZyxcWarning, settings
+from zyxc.tune.measure.worker import WORKER
 from zyxc.tune.tuner import Tuner
-from zyxc.tune.worker import WORKER
 
 ROOT = Path(__file__).parents[2]
 
@@ -24,7 +24,7 @@ from tests.tune.kernels import DOUBLE, NEVER, Written
 from zyxc import settings
 from zyxc.backends.devices import backend_for
 from zyxc.tune.tuner import Tuner
-from zyxc.tune.worker import WORKER
+from zyxc.tune.measure.worker import WORKER
 
 def measure(name):
     kernel = Written(DOUBLE + "//" + name)

@@ -9,22 +9,21 @@ from typing import Any
 import typer
 
 from zyxc.cli import db
-from zyxc.cli.doctor import doctor
+from zyxc.cli.doctor import command as doctor_command
 from zyxc.cli.explain import explain
 from zyxc.cli.export import export
 from zyxc.cli.run import run
-from zyxc.cli.train import train
+from zyxc.cli.train import command as train_command
 from zyxc.cli.tune import tune
 from zyxc.errors import ZyxcError
-from zyxc.ranks.world import end_job_unless_joined
 from zyxc.tune.farm.passwords import without_passwords
 
 # Typer does not export it, and keeps it in a different package from one release to the next.
 _UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(train)
-app.command()(doctor)
+app.command()(train_command.train)
+app.command()(doctor_command.doctor)
 app.command()(explain)
 app.command()(tune)
 app.command()(run)
@@ -60,7 +59,6 @@ def _status_of(arguments: list[str]) -> int:
         _report("error", error)
     except MemoryError as error:
         _report("error", f"out of memory. {error}")
-    end_job_unless_joined()
     return 1
 
 

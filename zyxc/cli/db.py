@@ -1,7 +1,5 @@
 """`zyxc db`: looking at tuning records, and moving them between caches."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import math
@@ -18,8 +16,8 @@ from zyxc.backends import cache
 from zyxc.backends.devices import backend_for, devices_of
 from zyxc.cli import display
 from zyxc.errors import BackendError, FormatError
-from zyxc.kernel import GENERATOR_VERSION
-from zyxc.tune.gains import tally
+from zyxc.tune.records.history import point
+from zyxc.tune.records.speedups import summarize
 
 app = Typer(no_args_is_help=True, help="List, export, merge and prune tuning records.")
 
@@ -42,21 +40,16 @@ def list_(
         use = "this machine" if device.fingerprint in here else "seeds only"
         title = f"{device.backend}: {device.description} [{device.fingerprint[:8]}, {use}]"
         console.print(f"\n{display.printable(title)}: {_counted(own)}", style="bold")
-        tallies = [(tally(trials), kernel) for kernel, trials in _by_kernel(own).items()]
-        tallies.sort(key=lambda pair: pair[0].seconds or math.inf, reverse=True)
-        rows = [
-            (
-                kernel.description,
-                each.trials,
-                each.rejected,
-                display.duration(each.seconds) if each.seconds else "none",
-                f"{each.speedup:.2f}x",
-            )
-            for each, kernel in tallies[: limit or None]
-        ]
+        summaries = [(summarize(trials), kernel) for kernel, trials in _by_kernel(own).items()]
+        summaries.sort(key=lambda pair: pair[0].seconds or math.inf, reverse=True)
+        rows = []
+        for each, kernel in summaries[: limit or None]:
+            best = display.duration(each.seconds) if each.seconds else "none"
+            gain = f"{each.speedup:.2f}x"
+            rows.append((kernel.description, each.trials, each.rejected, best, gain))
         display.show_table(console, ("kernel", "trials", "rejected", "best", "gain"), rows)
-        if len(rows) < len(tallies):
-            console.print(f"{len(tallies) - len(rows)} more; --limit 0 shows them all")
+        if len(rows) < len(summaries):
+            console.print(f"{len(summaries) - len(rows)} more; --limit 0 shows them all")
 
 
 @app.command()
@@ -99,22 +92,20 @@ def prune(
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
-    """Remove records that earlier code generators made, and files beyond the cache's limit."""
+    """Remove trials that were made again with newer code, and files beyond the cache's limit."""
     given = settings.current()
     since = -math.inf if older_than is None else time.time() - older_than * _DAY
     with _store() as store:
         records = store.everything()
         # A kernel's trials go together, since its times are relative to each other.
         latest = {_subject(record): record.finished for record in records}
-        foreign = _from_elsewhere(records) if other_devices else set()
+        going = _superseded(records) | (_from_elsewhere(records) if other_devices else set())
         unwanted = [
             record
             for record in records
-            if _is_obsolete(record)
-            or latest[_subject(record)] < since
-            or record.identity in foreign
+            if record.identity in going or latest[_subject(record)] < since
         ]
-        surplus = cache.surplus(given.cache, given.cache_limit)
+        surplus = cache.eviction_victims(given.cache, given.cache_limit)
         if not dry_run:
             store.remove(unwanted)
             cache.evict(surplus)
@@ -166,9 +157,11 @@ def _subject(record: Record) -> tuple[str, str]:
     return key, record.device.fingerprint
 
 
-def _is_obsolete(record: Record) -> bool:
-    version = _subject(record)[0].partition("-")[0]
-    return version in map(str, range(GENERATOR_VERSION))
+def _superseded(records: list[Record]) -> set[str]:
+    """The identities of the trials whose schedule was last tried with other code."""
+    trials = [(t, (_subject(t), point(t.schedule))) for t in records if isinstance(t, Trial)]
+    latest = {job: trial.code for trial, job in trials if trial.code}
+    return {trial.identity for trial, job in trials if trial.code != latest.get(job, "")}
 
 
 def _counted(records: list[Record]) -> str:

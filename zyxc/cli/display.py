@@ -11,6 +11,7 @@ from rich.table import Column, Table
 from zyxc.launcher import launch
 from zyxc.plan import plan as plans
 from zyxc.plan.plan import PublicPlan
+from zyxc.stopwatch import without_status_line
 from zyxc.tune.progress import Progress, listening
 
 _PLAIN_WIDTH = 120
@@ -42,6 +43,7 @@ def search_progress(console: Console) -> Iterator[None]:
         with (
             console.status("Planning", spinner=spinner) as status,
             listening(lambda progress: status.update(_describe(progress))),
+            without_status_line(),
         ):
             yield
         return
@@ -55,26 +57,8 @@ def search_progress(console: Console) -> Iterator[None]:
             stages.add(progress.stage)
             printed_at = progress.elapsed
 
-    with listening(print_line):
+    with listening(print_line), without_status_line():
         yield
-
-
-def show_plan(console: Console, plan: PublicPlan) -> None:
-    """List a plan's kernels, then its time beside that of the greedy plan."""
-    table = Table(
-        Column("kernel", no_wrap=True),
-        Column("time", justify="right", no_wrap=True),
-        Column("", no_wrap=True),
-        Column("computes", overflow="fold"),
-        box=box.SIMPLE_HEAD if console.is_terminal else None,
-    )
-    for kernel in plan.kernels:
-        ops = " ".join(dict.fromkeys(map(str, kernel.ops)))
-        name = kernel.name if kernel.device == plan.device else f"{kernel.name} on {kernel.device}"
-        how = plans.provenance(kernel.measured)
-        table.add_row(_in_ascii(name), duration(kernel.seconds), how, ops)
-    console.print(table, soft_wrap=False)
-    console.print(plan_summary(plan))
 
 
 def show_table(console: Console, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -95,7 +79,7 @@ def printable(text: str) -> str:
 
 
 def plan_summary(plan: PublicPlan) -> str:
-    summary = f"Plan: {duration(plan.seconds)} {plans.provenance(plan.measured)}"
+    summary = f"Plan: {duration(plan.seconds)} {plans.timing_source(plan.measured)}"
     if plan.greedy_seconds is not None:
         summary += f"; greedy plan: {duration(plan.greedy_seconds)}"
     return f"{summary}; {len(plan.kernels)} kernels, {plan.peak_bytes / 1024:,.0f} KiB"

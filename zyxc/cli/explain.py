@@ -7,15 +7,16 @@ from typing import Annotated
 from typer import Option
 
 from zyxc.cli import display
+from zyxc.cli.checks import Math
 from zyxc.cli.feeds import Dimensions, Feeds, Inputs
-from zyxc.cli.targets import Arguments, Limit, Target, freezes_of
+from zyxc.cli.targets import Arguments, Budget, Limit, Target, freezes_of
 from zyxc.errors import ZyxcError
 from zyxc.files import saving
 from zyxc.plan import Options
-from zyxc.report.findings import Findings
 from zyxc.report.page import page
+from zyxc.report.plan_report import PlanReport
 from zyxc.report.text import text
-from zyxc.tensor.lines import noting_every_tape
+from zyxc.tensor.tracing.source_lines import noting_every_tape
 
 
 def explain(
@@ -25,14 +26,8 @@ def explain(
         Path | None,
         Option(metavar="FILE", dir_okay=False, help="Write one self-contained page instead."),
     ] = None,
-    tune: Annotated[
-        float | None,
-        Option(
-            metavar="SECONDS",
-            help="Time to search for each plan.",
-            show_default="what the target asks for",
-        ),
-    ] = None,
+    tune: Annotated[float | None, Budget(help="Time to search for each plan.")] = None,
+    math: Math = None,
     limit: Limit = None,
     inputs: Inputs = None,
     dimensions: Dimensions = None,
@@ -45,10 +40,12 @@ def explain(
         html = _checked(html.resolve(), target)
     feeds = Feeds(inputs, dimensions)
     with noting_every_tape():
-        freezes = freezes_of(target, arguments or (), tune=tune, limit=limit, feeds=feeds)
+        freezes = freezes_of(
+            target, arguments or (), tune=tune, math=math, limit=limit, feeds=feeds
+        )
     if not display.speaks_for_job():
         return
-    plans = [Findings(each.program, each.options, each.plan, each.place) for each in freezes]
+    plans = [PlanReport(each.program, each.options, each.plan, each.place) for each in freezes]
     if html is None:
         print("\n\n".join(map(text, plans)))
         return

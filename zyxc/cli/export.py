@@ -1,7 +1,5 @@
 """`zyxc export`: a frozen step of a target, as C that runs without Python."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,16 +11,18 @@ import zyxc
 from zyxc import settings
 from zyxc.backends.c.toolchain import find_toolchain
 from zyxc.cli import display
+from zyxc.cli.checks import Math
 from zyxc.cli.feeds import Dimensions, Feeds, Inputs
-from zyxc.cli.targets import Arguments, Freeze, Limit, Target, freezes_of, is_onnx
+from zyxc.cli.targets import Arguments, Budget, Freeze, Limit, Target, freezes_of, is_onnx
 from zyxc.errors import ZyxcError
 from zyxc.export.folder import Destination
 from zyxc.export.planning import standalone
 from zyxc.export.writing import write
-from zyxc.graph.node import form
+from zyxc.graph.node import type_text
+from zyxc.graph.program import Program
 from zyxc.plan import Options
-from zyxc.tensor.requests import Request, noting_requests
-from zyxc.tensor.trace import Trace
+from zyxc.tensor.tracing.freeze_hooks import Request, noting_requests
+from zyxc.tensor.tracing.trace import Trace
 
 
 def export(
@@ -34,14 +34,8 @@ def export(
         int | None,
         Option(min=1, metavar="N", help="Which frozen step to export.", show_default="the last"),
     ] = None,
-    tune: Annotated[
-        float | None,
-        Option(
-            metavar="SECONDS",
-            help="Time to search for it.",
-            show_default="what the target asks for",
-        ),
-    ] = None,
+    tune: Annotated[float | None, Budget(help="Time to search for it.")] = None,
+    math: Math = None,
     disable: Annotated[
         list[str] | None, Option(metavar="NAME", help="A rule or pattern to leave out.")
     ] = None,
@@ -61,8 +55,10 @@ def export(
 
     budget, feeds = None if tune is None else 0, Feeds(inputs, dimensions)
     with noting_requests() as requests:
-        freezes = freezes_of(target, arguments or (), tune=budget, limit=limit, feeds=feeds)
-    steps = _steps(requests, freezes)
+        freezes = freezes_of(
+            target, arguments or (), tune=budget, math=math, limit=limit, feeds=feeds
+        )
+    steps = _steps(requests, freezes, math)
     if not steps:
         raise ZyxcError(f"{target} only realizes tapes; export needs Tape.freeze or @zyxc.jit")
     if (step := step or len(steps)) > len(steps):
@@ -76,12 +72,13 @@ def export(
         disable=freeze.options.disable.union(disable or ()),
     )
     console = display.open_console()
-    with freeze.rules.reinstated(), display.search_progress(console):
+    with freeze.rules.restored(), display.search_progress(console):
         is_settled = tune is None and not disable
         found = standalone(freeze.program, options, freeze.plan if is_settled else None)
     model = write(destination, freeze.place, labels, trace, found, options.settings)
 
-    console.print(f"Exported {display.printable(freeze.place)}: {_signature(trace)}", style="bold")
+    title = f"Exported {freeze.place}: {_signature(trace, found.program)}"
+    console.print(display.printable(title), style="bold")
     if len(steps) > 1:
         console.print(f"That is step {step} of {_listed(steps)}; --step N chooses.")
     for note in (*found.notes, *_notes_on(trace)):
@@ -93,13 +90,19 @@ def export(
     console.print("Build there with: cc *.c -lm -pthread")
 
 
-def _steps(requests: list[Request], freezes: list[Freeze]) -> list[tuple[Trace, Freeze]]:
+def _steps(
+    requests: list[Request], freezes: list[Freeze], math: str | None
+) -> list[tuple[Trace, Freeze]]:
     """Each frozen tape with its plan. Tapes that differ only in their tensors share one."""
-    planned = {(each.program, each.options.device, each.options.disable): each for each in freezes}
+
+    def key(program: Program, options: Options) -> object:
+        return program, options.device, options.disable, math or options.math
+
+    planned = {key(each.program, each.options): each for each in freezes}
     return [
         (trace, freeze)
         for trace, options in requests
-        if (freeze := planned.get((trace.program(), options.device, options.disable)))
+        if (freeze := planned.get(key(trace.program(), options)))
     ]
 
 
@@ -109,8 +112,8 @@ def _port_names(target: Path, trace: Trace) -> list[str]:
     if (len(model.inputs), len(model.outputs)) != (trace.input_count, trace.output_count):
         raise ZyxcError(
             f"{target} has {len(model.inputs)} inputs and {len(model.outputs)} outputs, but its "
-            f"plan is {_signature(trace)}. To export it, each must be one distinct tensor, and an "
-            "input whose values decide a shape must become an initializer"
+            f"plan is {_signature(trace, trace.program())}. To export it, each must be one "
+            "distinct tensor, and an input whose values decide a shape must become an initializer"
         )
     return [port.name for port in (*model.inputs, *model.outputs)]
 
@@ -120,10 +123,11 @@ def _listed(steps: list[tuple[Trace, Freeze]]) -> str:
     return f"{len(steps)} ({', '.join(places)})"
 
 
-def _signature(trace: Trace) -> str:
+def _signature(trace: Trace, program: Program) -> str:
+    results = [program.instructions[at] for at in program.outputs]
     inputs, outputs = (
-        ", ".join(form(node.shape, node.dtype) for node in nodes)
-        for nodes in (trace.placeholders[: trace.input_count], trace.results[: trace.output_count])
+        ", ".join(type_text(step.shape, step.dtype) for step in steps)
+        for steps in (program.inputs[: trace.input_count], results[: trace.output_count])
     )
     state = f", with {len(trace.state)} tensors of state" if trace.state else ""
     return f"({inputs}) -> ({outputs}){state}"

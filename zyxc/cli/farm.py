@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated
@@ -13,11 +14,9 @@ from typer import BadParameter, Option
 
 from zyxc import settings
 from zyxc.autotune_db import Search, Store
-from zyxc.autotune_db.encoding import decoded
 from zyxc.cli import display
 from zyxc.cli.targets import Freeze
 from zyxc.errors import BackendError
-from zyxc.fields import Field
 from zyxc.plan import Plan, plan_for
 from zyxc.plan.devices import devices_for
 from zyxc.tune.farm.passwords import without_passwords
@@ -27,7 +26,6 @@ if TYPE_CHECKING:
 
 DEFAULT_TIMEOUT = 15
 _LONGEST_NAME = 200
-_PANEL = "Tuning on a farm"
 
 
 def _fit_name(name: str | None) -> str | None:
@@ -40,35 +38,24 @@ def _fit_name(name: str | None) -> str | None:
     return name
 
 
-Storage = Annotated[
-    str | None,
-    Option(metavar="URL", rich_help_panel=_PANEL, help="The PostgreSQL database to meet in."),
-]
+_Option = functools.partial(Option, rich_help_panel="Tuning on a farm")
+Storage = Annotated[str | None, _Option(metavar="URL", help="The PostgreSQL database to meet in.")]
 StudyName = Annotated[
     str | None,
-    Option(
-        metavar="NAME",
-        callback=_fit_name,
-        rich_help_panel=_PANEL,
-        help="Workers with the same name share their trials.",
+    _Option(
+        metavar="NAME", callback=_fit_name, help="Workers with the same name share their trials."
     ),
 ]
 Wait = Annotated[
     int | None,
-    Option(
-        min=0,
-        metavar="SECONDS",
-        rich_help_panel=_PANEL,
-        help="Wait only this long for the other workers to finish.",
-    ),
+    _Option(min=0, metavar="SECONDS", help="Wait only this long for the other workers to finish."),
 ]
 Timeout = Annotated[
     int,
-    Option(
+    _Option(
         min=5,
         max=86400,
         metavar="SECONDS",
-        rich_help_panel=_PANEL,
         help="The silence after which a worker or the server counts as gone.",
     ),
 ]
@@ -97,7 +84,7 @@ def joined(console: Console, url: str, study: str, timeout: float) -> Iterator[M
 def conclude(console: Console, member: Member, freezes: Sequence[Freeze], wait: int | None) -> None:
     """Exchange the last records, and store the plans that all of them lead to."""
     for freeze in freezes:
-        member.offer(_searches_of(freeze))
+        member.publish(_searches_of(freeze))
     remaining = member.finish(math.inf if wait is None else wait)
     own = len(member.records) - member.received
     console.print(f"The study's records: {own} from here, {member.received} from the server")
@@ -111,14 +98,13 @@ def conclude(console: Console, member: Member, freezes: Sequence[Freeze], wait: 
 def _searches_of(freeze: Freeze) -> Iterator[Search]:
     """All that are on record here for its program and devices, from earlier runs too."""
     for device in devices_for(freeze.program, freeze.options):
-        basis = _stored_plan(freeze, device).basis
-        assert basis
-        behind = (decoded(Field(record)) for record in basis["records"])
-        search = next(record for record in behind if isinstance(record, Search))
+        records = _stored_plan(freeze, device).records
+        assert records
+        search = records["search"]
         with contextlib.closing(Store(freeze.options.settings.cache)) as store:
             yield from store.searches(search.program, search.device.fingerprint)
 
 
 def _stored_plan(freeze: Freeze, device: str) -> Plan:
-    with freeze.rules.reinstated():
+    with freeze.rules.restored():
         return plan_for(freeze.program, dataclasses.replace(freeze.options, device=device, tune=0))

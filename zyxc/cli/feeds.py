@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
@@ -34,8 +35,9 @@ class Feeds(NamedTuple):
 
     def given(self, model: Model) -> dict[str, Array]:
         """The arrays in the files. A model's only input needs no name."""
-        only = model.inputs[0].name if len(model.inputs) == 1 else None
-        pairs = _pairs("--input", "NAME=FILE.npy", self.inputs or (), only)
+        names = [port.name for port in model.inputs]
+        texts = [_with_name(text, names) for text in self.inputs or ()]
+        pairs = _pairs("--input", "NAME=FILE.npy", texts, names)
         return {name: _read_array(Path(file).expanduser()) for name, file in pairs}
 
     def completed(self, model: Model) -> dict[str, Array]:
@@ -47,9 +49,9 @@ class Feeds(NamedTuple):
                 sizes = {name: size for name, size in named if isinstance(name, str)} | sizes
         missing = [port for port in model.inputs if port.name not in arrays]
         if assumed := [port for port in missing if _open_sizes(port) - sizes.keys()]:
-            forms = ", ".join(f"{port.name} {port}" for port in assumed)
+            types = ", ".join(f"{port.name} {port}" for port in assumed)
             warnings.warn(
-                f"each open dimension of {forms} is taken to be 1; "
+                f"each open dimension of {types} is taken to be 1; "
                 "set it with --dim NAME=SIZE, or give the input with --input NAME=FILE.npy",
                 ZyxcWarning,
                 stacklevel=2,
@@ -59,7 +61,7 @@ class Feeds(NamedTuple):
     def _sizes(self, model: Model) -> dict[str, int]:
         names = {name for port in model.inputs for name in _open_sizes(port) if name}
         sizes = {}
-        for name, size in _pairs("--dim", "NAME=SIZE", self.dimensions or (), None):
+        for name, size in _pairs("--dim", "NAME=SIZE", self.dimensions or (), names):
             if name not in names:
                 known = ", ".join(sorted(names)) or "none"
                 raise ZyxcError(f"--dim: the inputs have no dimension {name!r}; they have {known}")
@@ -69,14 +71,22 @@ class Feeds(NamedTuple):
         return sizes
 
 
+def _with_name(text: str, names: Sequence[str]) -> str:
+    """`text` as NAME=FILE. A path may hold `=` too, as in `runs/lr=0.1/x.npy`."""
+    if len(names) != 1 or text.startswith(f"{names[0]}="):
+        return text
+    is_misnamed = os.path.exists(text.partition("=")[2]) and not os.path.exists(text)
+    return text if is_misnamed else f"{names[0]}={text}"
+
+
 def _pairs(
-    option: str, usage: str, texts: Sequence[str], default: str | None
+    option: str, usage: str, texts: Sequence[str], names: Collection[str]
 ) -> Iterator[tuple[str, str]]:
     seen = set()
     for text in texts:
-        name, equals, value = text.partition("=")
-        if not equals and default is not None:
-            name, value = default, text
+        fitting = (name for name in names if text.startswith(f"{name}="))
+        name = max(fitting, key=len, default=text.partition("=")[0])
+        value = text[len(name) + 1 :]
         if not (name and value):
             raise ZyxcError(f"{option} takes {usage}, got {text!r}")
         if name in seen:

@@ -10,11 +10,12 @@ from typer import Argument, Option
 
 import zyxc
 from zyxc.cli import display
+from zyxc.cli.checks import Math
 from zyxc.cli.feeds import Feeds, Inputs
 from zyxc.errors import ZyxcError
 from zyxc.files import saving
 from zyxc.graph.dtypes import DType
-from zyxc.graph.node import form
+from zyxc.graph.node import type_text
 from zyxc.tensor.tensor import Tensor
 
 _MOST_SHOWN = 100  # elements of an output; of more, only the first and last few
@@ -34,9 +35,10 @@ def run(
     ] = None,
     device: Annotated[str | None, Option(help="Where to run.", show_default="ZYXC_BACKEND")] = None,
     tune: Annotated[float, Option(metavar="SECONDS", help="Time to search for a plan.")] = 0,
+    math: Math = None,
 ) -> None:
     """Run an ONNX model once, and show or save its outputs."""
-    model = zyxc.onnx.load(path, device=device, tune=tune)
+    model = zyxc.onnx.load(path, device=device, tune=tune, math=math)
     if output:
         _check(output, is_single=len(model.outputs) == 1 and not model.outputs[0].is_sequence)
     try:
@@ -49,7 +51,7 @@ def run(
     except (IndexError, ValueError, ZeroDivisionError) as error:  # such as a token out of range
         raise ZyxcError(str(error)) from None
     for name, tensor in tensors.items():
-        print(f"{display.printable(name)}: {form(tensor.shape, tensor.dtype)}")
+        print(f"{display.printable(name)}: {type_text(tensor.shape, tensor.dtype)}")
         if not output:
             print(np.array2string(arrays[name], threshold=_MOST_SHOWN))
     if output:

@@ -1,13 +1,12 @@
 """What `tune` and `explain` work on: the freezes that a tape, a model or a script makes."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
+import functools
 import runpy
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -19,7 +18,7 @@ from zyxc.errors import ZyxcError
 from zyxc.graph.program import Program
 from zyxc.plan import Options, Plan
 from zyxc.plan.hooks import Planner, intercepting
-from zyxc.plan.rulebook import Rulebook
+from zyxc.plan.patterns.snapshot import RegistrySnapshot
 
 Target = Annotated[
     Path, Argument(metavar="TARGET", help="A saved tape, an ONNX file or a Python script.")
@@ -31,16 +30,17 @@ Limit = Annotated[
     int | None,
     Option("--freezes", min=1, metavar="N", help="Stop the script after this many freezes."),
 ]
+Budget = functools.partial(Option, metavar="SECONDS", show_default="what the target asks for")
 
 _PACKAGE = Path(zyxc.__file__).parent
 
 
 class Freeze(NamedTuple):
     program: Program
-    options: Options  # as the target gave them
+    options: Options  # as the target gave them, but for `--math`
     plan: Plan  # that the target ran with
     place: str  # `train.py:31`, or the name of the saved tape
-    rules: Rulebook  # that were in force; the script may have removed some since
+    rules: RegistrySnapshot  # that were in force; the script may have removed some since
 
 
 class _Enough(BaseException):
@@ -52,13 +52,15 @@ def freezes_of(
     arguments: Sequence[str] = (),
     *,
     tune: float | None = None,
+    math: str | None = None,
     limit: int | None = None,
     feeds: Feeds | None = None,
 ) -> list[Freeze]:
     """Load the file or run the script, and give its distinct freezes in order: one at least.
 
-    `tune` replaces the target's own budgets while it runs. A script is ended after `limit`
-    freezes, and what it prints goes to standard error. `feeds` are for an ONNX model.
+    `tune` replaces the target's own budgets while it runs, and `math` its modes. A script is
+    ended after `limit` freezes, and what it prints goes to standard error. `feeds` are for an
+    ONNX model.
     """
     is_model, feeds = is_onnx(target), feeds or Feeds()
     if any(feeds) and not is_model:
@@ -66,11 +68,14 @@ def freezes_of(
     found: dict[object, Freeze] = {}
 
     def collect(planner: Planner, program: Program, options: Options) -> Plan:
+        options = dataclasses.replace(options, math=math or options.math)
         given = options if tune is None else dataclasses.replace(options, tune=tune)
         plan = planner(program, given)
         place = _place(traceback.extract_stack(), target)
-        freeze = Freeze(program, options, plan, place, Rulebook.in_force())
-        found.setdefault((program, options.device, options.disable), freeze)
+        freeze = Freeze(program, options, plan, place, RegistrySnapshot.current())
+        found.setdefault(
+            (program, options.device, options.disable, options.math, options.memory), freeze
+        )
         if len(found) == limit or is_model:  # A model need not run on stand-in inputs.
             raise _Enough
         return plan
@@ -100,11 +105,14 @@ def is_onnx(target: Path) -> bool:
 
 
 def _call(target: Path, feeds: Feeds) -> None:
-    model = zyxc.onnx.load(target)
+    model = zyxc.onnx.load(target, dynamic=False)
     try:
         model.forward(**feeds.completed(model))
     except (IndexError, ValueError, ZeroDivisionError) as error:
         raise ZyxcError(f"{target}: {error}") from None
+    except _Enough:
+        if model._plans.is_whole:
+            raise
     raise ZyxcError(f"{target} has no single plan, since values decide its shapes or branches")
 
 
@@ -116,8 +124,12 @@ def _is_script(target: Path) -> bool:
 
 
 def _run(script: Path, arguments: Sequence[str]) -> None:
+    before, folder = (sys.argv, sys.orig_argv), str(script.resolve().parent)
+    sys.argv = [str(script), *arguments]
+    sys.orig_argv = [sys.executable, *sys.argv]  # zyxc's own arguments may hold a password.
+    sys.path.insert(0, folder)  # It stays, since planning later may import the script's modules.
     try:
-        with _as_main(script, arguments), contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr):
             runpy.run_path(str(script), run_name="__main__")
     except SystemExit as ending:
         if ending.code:
@@ -126,16 +138,6 @@ def _run(script: Path, arguments: Sequence[str]) -> None:
         place = _place(traceback.extract_tb(error.__traceback__), script)
         summary = " ".join(f"{type(error).__name__}: {error}".split())
         raise ZyxcError(f"{place} raised {summary}; `python {script}` shows more") from None
-
-
-@contextlib.contextmanager
-def _as_main(script: Path, arguments: Sequence[str]) -> Iterator[None]:
-    before, folder = (sys.argv, sys.orig_argv), str(script.resolve().parent)
-    sys.argv = [str(script), *arguments]
-    sys.orig_argv = [sys.executable, *sys.argv]  # zyxc's own arguments may hold a password.
-    sys.path.insert(0, folder)  # It stays, since planning later may import the script's modules.
-    try:
-        yield
     finally:
         sys.argv, sys.orig_argv = before
 

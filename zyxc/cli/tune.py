@@ -1,7 +1,5 @@
 """`zyxc tune`: a long search ahead of time, for every freeze that a target makes."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import time
@@ -15,14 +13,14 @@ from typer import BadParameter, Exit, Option
 from zyxc.autotune_db import Store
 from zyxc.backends.devices import backend_for
 from zyxc.cli import display, farm
-from zyxc.cli.checks import positive
+from zyxc.cli.checks import Math, positive
 from zyxc.cli.feeds import Dimensions, Feeds, Inputs
 from zyxc.cli.targets import Arguments, Freeze, Limit, Target, freezes_of
 from zyxc.errors import BackendError
 from zyxc.plan import Plan, plan_for
-from zyxc.tune.crew import working_with
-from zyxc.tune.gains import tally
+from zyxc.tune.farm.coordinator import working_with
 from zyxc.tune.progress import Progress, listening
+from zyxc.tune.records.speedups import summarize
 
 _EVEN_SHARE = 0.2  # of the budget is split evenly, so that a quick plan still gets its times
 _INTERRUPTED = 130
@@ -34,6 +32,7 @@ def tune(
     budget: Annotated[
         float, Option(metavar="SECONDS", callback=positive, help="Time for all the freezes.")
     ] = 60,
+    math: Math = None,
     limit: Limit = None,
     inputs: Inputs = None,
     dimensions: Dimensions = None,
@@ -47,12 +46,17 @@ def tune(
         raise BadParameter("--storage and --study go together.")
     console, feeds = display.open_console(), Feeds(inputs, dimensions)
     console.quiet = not display.speaks_for_job()
+
+    def find() -> list[Freeze]:
+        found = freezes_of(target, arguments or (), tune=0, math=math, limit=limit, feeds=feeds)
+        return _tunable(console, target, found)
+
     try:
         if storage is None or study is None:
-            _tune_all(console, _tunable(console, target, arguments or (), limit, feeds), budget)
+            _tune_all(console, find(), budget)
             return
         with farm.joined(console, storage, study, timeout) as member:
-            freezes = _tunable(console, target, arguments or (), limit, feeds)
+            freezes = find()
             for freeze in freezes:  # The script may have chosen a cache of its own.
                 member.keep_records_in(freeze.options.settings.cache)
             member.exchange()
@@ -64,10 +68,7 @@ def tune(
         raise Exit(_INTERRUPTED) from None
 
 
-def _tunable(
-    console: Console, target: Path, arguments: Sequence[str], limit: int | None, feeds: Feeds
-) -> list[Freeze]:
-    found = freezes_of(target, arguments, tune=0, limit=limit, feeds=feeds)
+def _tunable(console: Console, target: Path, found: list[Freeze]) -> list[Freeze]:
     tunable = [freeze for freeze in found if freeze.plan.device != "reference"]
     # The quickest go first, so that what they leave of their time passes to those that need it.
     tunable.sort(key=lambda freeze: freeze.plan.seconds)
@@ -101,7 +102,7 @@ def _tune_one(console: Console, freeze: Freeze, seconds: float) -> None:
     console.print(f"{freeze.place}: tuning for up to {seconds:.1f} s", style="bold")
     console.print(f"Before. {display.plan_summary(freeze.plan)}")
     began, options = time.time(), dataclasses.replace(freeze.options, tune=seconds, is_offline=True)
-    with freeze.rules.reinstated(), display.search_progress(console), _gains_shown(console):
+    with freeze.rules.restored(), display.search_progress(console), _gains_shown(console):
         plan = plan_for(freeze.program, options)
     _show_kernels(console, freeze, plan, began)
     console.print(f"After {plan.trials} trials. {display.plan_summary(plan)}")
@@ -123,26 +124,21 @@ def _gains_shown(console: Console) -> Iterator[None]:
 
 def _show_kernels(console: Console, freeze: Freeze, plan: Plan, began: float) -> None:
     """The kernels that each replay runs, those that take most of its time first."""
-    if not plan.basis:  # It spans devices.
+    if not plan.records:  # It spans devices.
         return
     backend = backend_for(plan.device, freeze.options.settings)
     assert backend
-    uses = [(key, use) for key, use in plan.basis["kernels"].items() if use["runs"]]
+    uses = [(key, use) for key, use in plan.records["kernels"].items() if use["runs"]]
     uses.sort(key=lambda pair: pair[1]["runs"] * (pair[1]["seconds"] or 0), reverse=True)
     rows = []
     with contextlib.closing(Store(freeze.options.settings.cache)) as store:
         for key, use in uses:
             trials = store.trials(key, backend.fingerprint)
-            now, then = tally(trials), tally(trial for trial in trials if trial.finished < began)
-            rows.append(
-                (
-                    use["name"],
-                    use["runs"],
-                    display.duration(use["seconds"]) if use["seconds"] else "modelled",
-                    f"{then.trials}+{now.trials - then.trials}",
-                    f"{now.speedup / then.speedup:.2f}x",
-                    f"{now.speedup:.2f}x",
-                )
-            )
+            now = summarize(trials)
+            then = summarize(trial for trial in trials if trial.finished < began)
+            seconds = display.duration(use["seconds"]) if use["seconds"] else "modelled"
+            counts = f"{then.trials}+{now.trials - then.trials}"
+            gains = f"{now.speedup / then.speedup:.2f}x", f"{now.speedup:.2f}x"
+            rows.append((use["name"], use["runs"], seconds, counts, *gains))
     headings = "kernel", "runs", "time", "trials", "gain now", "gain in all"
     display.show_table(console, headings, rows)

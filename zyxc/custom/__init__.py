@@ -1,1 +1,1 @@
-"""Kernels and rules of the user's own."""
+"""User-defined kernels, patterns and rewrite rules."""

@@ -1,13 +1,14 @@
-"""What a pattern's `kernel` callback is told, and what each kind of kernel must offer in return."""
+"""The interface of a pattern's `kernel` callback: the `Match` it gets, and what it returns."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
-from zyxc.backends.executable import Form, Routine
+from zyxc.backends.executable import Routine
 from zyxc.backends.protocol import Backend
+from zyxc.graph.node import TensorType
 from zyxc.kernel.gpu.target import GpuTarget
 from zyxc.kernel.template import Schedule
 
@@ -18,18 +19,23 @@ _GPU_VECTOR_BYTES = 16
 class Match:
     """One place where a pattern's reference was found, and the machine that it will run on."""
 
-    inputs: tuple[Form, ...]  # each has a shape and a dtype
-    outputs: tuple[Form, ...]
+    inputs: tuple[TensorType, ...]  # each has a shape and a dtype
+    outputs: tuple[TensorType, ...]
     scalars: tuple[float, ...]
-    threads: int  # of the CPU's pool, or the most in one of a GPU's groups
+    threads: int  # in the CPU's pool, or the maximum per work group on a GPU
     vector_bytes: int
     backend: str = "c"
-    units: int = 1  # a GPU's, each of which runs whole groups
-    local_bytes: int = 0  # that the threads of a GPU's group can share
+    units: int = 1  # a GPU's compute units
+    local_bytes: int = 0  # shared memory per work group on a GPU
+    # With `live_sizes`: for each (argument, axis) that varies, the input that holds its size.
+    live: Mapping[tuple[int, int], int] = field(default_factory=dict, hash=False)
 
 
 def match_on(
-    backend: Backend, inputs: Sequence[Form], outputs: Sequence[Form], scalars: Sequence[float]
+    backend: Backend,
+    inputs: Sequence[TensorType],
+    outputs: Sequence[TensorType],
+    scalars: Sequence[float],
 ) -> Match:
     place = tuple(inputs), tuple(outputs), tuple(scalars)
     if isinstance(target := backend.target, GpuTarget):
@@ -49,11 +55,11 @@ class Implementation(Protocol):
     def space(self) -> Mapping[str, tuple[int, ...]]: ...
 
     @property
-    def guesses(self) -> list[Schedule]:
+    def default_schedules(self) -> list[Schedule]:
         """Legal schedules, the most promising first. There is at least one."""
 
-    def settled(self, schedule: Mapping[str, object]) -> Schedule | None:
-        """The one spelling of a schedule, less keys not in `space`, or None if it is not legal."""
+    def canonicalize(self, schedule: Mapping[str, object]) -> Schedule | None:
+        """The canonical schedule, without keys outside `space`, or None if it is illegal."""
 
     def routine(self, schedule: Schedule) -> Routine: ...
 

@@ -6,6 +6,7 @@ import hashlib
 import math
 import operator
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,8 @@ from zyxc.custom.implementation import Implementation, Match
 from zyxc.errors import BackendError
 from zyxc.kernel.gpu.target import GpuTarget
 from zyxc.kernel.template import Schedule
+
+_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<](.+?)[">]', re.MULTILINE)
 
 
 class _Native:
@@ -35,7 +38,7 @@ class _Native:
     def _fixed(self, backend: Backend, text: str, symbol: str, library: str | None) -> _Fixed:
         code = Code(text, 1, scratch_bytes=self.scratch, symbol=symbol, library=library)
         if isinstance(target := backend.target, GpuTarget):
-            code = self._on_grid(code, backend.name, target)
+            code = self._with_grid(code, backend.name, target)
         elif self.groups or self.threads:
             raise BackendError(
                 f"groups and threads launch a kernel on a GPU, but the backend is {backend.name}, "
@@ -46,7 +49,7 @@ class _Native:
             code = replace(code, threads=target.threads)
         return _Fixed(Routine((code,), (Workspace(self.workspace),) if self.workspace else ()))
 
-    def _on_grid(self, code: Code, backend: str, target: GpuTarget) -> Code:
+    def _with_grid(self, code: Code, backend: str, target: GpuTarget) -> Code:
         if not (self.groups and self.threads):
             raise BackendError(
                 f"a kernel for {backend} needs groups= and threads=; give both, or if it is "
@@ -97,7 +100,10 @@ class Source(_Native):
         self.text = text.removeprefix("\N{BYTE ORDER MARK}")
 
     def _implement(self, match: Match, backend: Backend) -> Implementation:
-        return self._fixed(backend, self.text, _usual_symbol(backend), None)
+        text, headers = self.text, _included_files(self.text.encode(), Path(), {})
+        if headers:  # Every cache is keyed on the text, so an edited header has to change it.
+            text += f"\n// headers: {hashlib.sha256(b''.join(headers.values())).hexdigest()}\n"
+        return self._fixed(backend, text, _default_symbol(backend), None)
 
 
 class Binary(_Native):
@@ -127,27 +133,37 @@ class Binary(_Native):
     def _implement(self, match: Match, backend: Backend) -> Implementation:
         # A file is read for each plan, so that rebuilding it takes effect.
         contents = self._origin if isinstance(self._origin, bytes) else self._origin.read_bytes()
-        symbol = self.symbol or _usual_symbol(backend)
+        symbol = self.symbol or _default_symbol(backend)
         return self._fixed(backend, "", symbol, backend.adopt(contents))
 
 
 class _Fixed:
-    """Code with no parameters."""
+    """An implementation with no tunable parameters."""
 
     def __init__(self, routine: Routine) -> None:
-        self.digest = hashlib.sha256(repr(routine).encode()).hexdigest()
+        self.digest = hashlib.sha256(routine.identity.encode()).hexdigest()
         self.space: Mapping[str, tuple[int, ...]] = {}
-        self.guesses: list[Schedule] = [{}]
+        self.default_schedules: list[Schedule] = [{}]
         self._routine = routine
 
-    def settled(self, schedule: Mapping[str, object]) -> Schedule:
+    def canonicalize(self, schedule: Mapping[str, object]) -> Schedule:
         return {}
 
     def routine(self, schedule: Schedule) -> Routine:
         return self._routine
 
 
-def _usual_symbol(backend: Backend) -> str:
+def _included_files(text: bytes, folder: Path, found: dict[Path, bytes]) -> dict[Path, bytes]:
+    """Add to `found` the files that `text` includes, transitively, relative to `folder`."""
+    for name in _INCLUDE.findall(text):
+        path = (folder / os.fsdecode(name)).resolve()
+        if path.is_file() and path not in found:
+            found[path] = path.read_bytes()
+            _included_files(found[path], path.parent, found)
+    return found
+
+
+def _default_symbol(backend: Backend) -> str:
     return ENTRY_POINT if isinstance(backend.target, GpuTarget) else "kernel"
 
 

@@ -1,11 +1,13 @@
-"""The handle by which a pattern or a rule is taken back."""
+"""The handle that unregisters a pattern or a rule."""
 
 from collections.abc import Callable, Iterable
 from typing import Self
 
+from zyxc.plan.patterns.misses import warn_if_unmatched
+
 
 class Registration:
-    """In force, in all threads, until `remove()` or the end of its `with` block.
+    """Active, in all threads, until `remove()` or the end of its `with` block.
 
     Tapes that were frozen meanwhile keep their plans.
     """
@@ -17,6 +19,7 @@ class Registration:
     def remove(self) -> None:
         """Calling it again does nothing."""
         self._undo()
+        warn_if_unmatched(self.names)
 
     def __enter__(self) -> Self:
         return self

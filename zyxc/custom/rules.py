@@ -12,11 +12,10 @@ from zyxc.custom.patterns import require_name
 from zyxc.custom.registration import Registration
 from zyxc.custom.tracing import pattern_of
 from zyxc.egraph import Operand, Rewrite, RuleFile
-from zyxc.egraph.patterns import traced
-from zyxc.graph.interpreter import interpret
+from zyxc.egraph.match.patterns import traced
 from zyxc.graph.program import Program
-from zyxc.tune import samples
-from zyxc.tune.oracle import Example
+from zyxc.tune.verify import samples
+from zyxc.tune.verify.oracle import Example, edge_examples
 
 _DRAWS: dict[str, samples.Draw] = {
     "small": samples.DYADIC["small"],
@@ -32,7 +31,8 @@ def register_rule(
     """Let plans compute `rhs` wherever a graph computes `lhs`, if that is cheaper.
 
     `example` is as for `register_pattern`. Raises ValueError if the two sides disagree on random
-    finite inputs, at the example's sizes and scalars or at others.
+    finite inputs, at the example's sizes and scalars or at others, or if `rhs` loses accuracy that
+    `lhs` has on offset, negative, tiny, zero or wide-integer inputs.
 
     >>> import zyxc
     >>> example = [zyxc.Tensor.ones(4)]
@@ -46,23 +46,23 @@ def register_rule(
                 f"the two sides of rule {name!r} disagree {where}: {mismatch}. "
                 "A rule must hold for all values, sizes and scalars; correct one side."
             )
-    return _in_force(rewrite)
+    return _register(rewrite)
 
 
 def load_rules(path: str | os.PathLike[str]) -> Registration:
     """Add the rules of an egglog file. Raises FormatError, with the line, if it is malformed."""
     rules = egraph.read_rules(path)
     egraph.verify_rules(rules)
-    return _in_force(rules)
+    return _register(rules)
 
 
-def _in_force(rules: Rewrite | RuleFile) -> Registration:
+def _register(rules: Rewrite | RuleFile) -> Registration:
     egraph.add_rules(rules)
     return Registration(rules.names, functools.partial(egraph.remove_rules, rules))
 
 
 def _sides(rewrite: Rewrite) -> Iterator[tuple[str, Program, Program]]:
-    """Both sides at the example, and wherever else both accept their arguments."""
+    """Both sides traced at the example, and at other shapes and scalars that both accept."""
     left, right = rewrite.pattern, rewrite.counterpart
     yield "at its example", left.program, right.program
     scalars = [each for each in left.example if not isinstance(each, Operand)]
@@ -81,13 +81,15 @@ def _sides(rewrite: Rewrite) -> Iterator[tuple[str, Program, Program]]:
 
 
 def _disagreement(left: Program, right: Program) -> str | None:
-    """A difference that neither side's rounding explains."""
-    for name, draw in _DRAWS.items():
-        first = Example(left, name, draw)
-        found = interpret(right, first.inputs)
-        if [each.shape for each in found] != [each.shape for each in first.expected]:
+    """A difference that rounding does not explain."""
+    ordinary = [Example(left, name, draw) for name, draw in _DRAWS.items()]
+    for first in (*ordinary, *edge_examples(left)):
+        second = first.of(right)
+        if [each.shape for each in second.expected] != [each.shape for each in first.expected]:
             return "their shapes differ"
-        mismatch = first.mismatch(found)
-        if mismatch and Example(right, name, draw).mismatch(first.expected):
+        mismatch = first.mismatch(second.expected)
+        # Edge cases test whether `right` is far less accurate, so only `left`'s error bound counts.
+        if mismatch and (first.is_edge_case or second.mismatch(first.expected)):
             return mismatch
+        first.forget()
     return None

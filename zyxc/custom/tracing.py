@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,10 @@ from zyxc.errors import DTypeError
 from zyxc.graph import build
 from zyxc.graph.dtypes import as_dtype
 from zyxc.graph.program import Program
+from zyxc.graph.sizes.symbols import value_of
 from zyxc.tensor.handle import Handle, view_of
-from zyxc.tensor.recording import Recording, thread
-from zyxc.tensor.trace import close
+from zyxc.tensor.tracing.recording import Recording, thread
+from zyxc.tensor.tracing.trace import Trace, build_trace
 
 
 def pattern_of(name: str, function: Callable[..., Any], example: Sequence[Any]) -> Pattern:
@@ -35,7 +37,7 @@ def pattern_of(name: str, function: Callable[..., Any], example: Sequence[Any]) 
 
 def _argument(name: str, value: Any) -> Argument:
     if isinstance(value, Handle | np.ndarray):
-        return Operand(value.shape, as_dtype(value.dtype))
+        return Operand(tuple(map(value_of, value.shape)), as_dtype(value.dtype))
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         return float(value)
     raise DTypeError(
@@ -46,6 +48,17 @@ def _argument(name: str, value: Any) -> Argument:
 
 def trace(name: str, function: Callable[..., Any], arguments: Sequence[Argument]) -> Program:
     """What `function` computes. Tapes that are open in this thread see nothing of it."""
+    return record(name, function, arguments)[1]
+
+
+def outputs_of(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, list | tuple) else [result]
+
+
+def record(
+    name: str, function: Callable[..., Any], arguments: Sequence[Argument]
+) -> tuple[Trace, Program, type | None]:
+    """Its trace, its program, and whether it returns its outputs in a list or a tuple."""
     given = [
         view_of(build.placeholder(slot, *each)) if isinstance(each, Operand) else each
         for slot, each in enumerate(arguments)
@@ -54,12 +67,12 @@ def trace(name: str, function: Callable[..., Any], arguments: Sequence[Argument]
     recording = Recording(needs_primitives=True)
     try:
         result = function(*given)
-        outputs = list(result) if isinstance(result, list | tuple) else [result]
+        outputs = outputs_of(result)
         if not all(isinstance(output, Handle) for output in outputs):
             kinds = ", ".join(type(output).__name__ for output in outputs)
             raise DTypeError(f"{name!r} must return a tensor or a tuple of tensors, got {kinds}")
         inputs = [each for each in given if isinstance(each, Handle)]
-        closed = close(recording, outputs, inputs, given=())
+        traced = build_trace(recording, outputs, inputs, given=())
     except Exception:
         if not recording.reads:
             raise
@@ -72,6 +85,7 @@ def trace(name: str, function: Callable[..., Any], arguments: Sequence[Argument]
         recording.stop()
         recording.roll_back()
         thread.open = outer
-    if closed.written:
+    if traced.written:
         raise ValueError(f"{name!r} assigns a tensor, but it may only compute; return the value")
-    return closed.program()
+    container = next((kind for kind in (list, tuple) if isinstance(result, kind)), None)
+    return traced, replace(traced.program(), call_sites=()), container

@@ -1,53 +1,63 @@
-"""Loading a graph into an engine, and applying rules until nothing changes or a limit is met."""
+"""The saturation loop: load a graph, then apply rules until a fixed point or a limit."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from zyxc.egraph.classes import Classes
-from zyxc.egraph.engine import Engine, Tables
-from zyxc.egraph.terms import encode, list_text
+from zyxc.egraph.eclasses import EClasses
+from zyxc.egraph.egglog.engine import Engine
+from zyxc.egraph.egglog.terms import encode, list_text
 from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph import build
+from zyxc.graph.editing import invariants
 from zyxc.graph.node import Node, ancestors
-from zyxc.graph.ops import Op
+from zyxc.graph.ops import OPAQUE, Op
 from zyxc.graph.program import Instruction
 
 # Limits count work and never time, so that every run stops at the same place.
 _ROWS_PER_NODE = 20
 _SPARE_ROWS = 20_000
-_FEWEST_ITERATIONS, _MOST_ITERATIONS = 64, 400
+_MIN_ITERATIONS, _MAX_ITERATIONS = 64, 400
 _NODE_ITERATIONS = 400_000
 
 
 @dataclass
-class Report:
-    """How saturation went."""
+class SaturationReport:
+    """Statistics of one saturation, and why it stopped."""
 
     fired: dict[str, int]  # matches of each named rule that had any
     iterations: int
     classes: int
-    size: int  # forms, over all classes
+    size: int  # e-nodes, over all e-classes
     stopped: str  # "saturated", "iteration limit" or "node limit"
-    matching_stopped: str | None = None  # likewise for patterns, or "candidate limit"
+    matching_stopped: str | None = None  # "saturated" or "candidate limit", if any was sought
+
+    def __add__(self, other: SaturationReport) -> SaturationReport:
+        return SaturationReport(
+            dict(sorted((Counter(self.fired) + Counter(other.fired)).items())),
+            max(self.iterations, other.iterations),
+            self.classes + other.classes,
+            self.size + other.size,
+            other.stopped if self.stopped == "saturated" else self.stopped,
+            self.matching_stopped or other.matching_stopped,
+        )
 
     def __str__(self) -> str:
         fired = ", ".join(f"{name} ×{count}" for name, count in self.fired.items())
         matching = f", matching: {self.matching_stopped}" if self.matching_stopped else ""
         return (
-            f"{self.size} forms in {self.classes} classes after {self.iterations} iterations "
+            f"{self.size} e-nodes in {self.classes} e-classes after {self.iterations} iterations "
             f"({self.stopped}{matching}); rules fired: {fired or 'none'}"
         )
 
 
 class Saturation:
-    """One graph in an engine. Nodes go by number: their place among the instructions loaded."""
+    """One graph in an engine. A node's number is its index among the loaded instructions."""
 
     def __init__(
-        self, engine: Engine, nodes: Sequence[Node], steady: frozenset[Node] = frozenset()
+        self, engine: Engine, nodes: Sequence[Node], invariant: frozenset[Node] = frozenset()
     ) -> None:
         self.engine = engine
         self.numbers: dict[Node, int] = {}
@@ -56,17 +66,16 @@ class Saturation:
         self.matching_stopped: str | None = None
         self._loaded: dict[Instruction, int] = {}
         self._proposed: set[tuple[str, int, int]] = set()
-        self._sent = 0
+        self._flushed = 0
         self._iterations = 0
         for node in nodes:
             self._number(node)
         self._traced = len(self.nodes)
-        self.steady = {self.numbers[node] for node in steady if node in self.numbers}
-        if self.steady:
-            for form, number in self._loaded.items():
-                if form.op is not Op.INPUT and self.steady.issuperset(form.operands):
-                    self.steady.add(number)
-            engine.insert("SteadyRow", ([number] for number in sorted(self.steady)))
+        self.invariant = {self.numbers[node] for node in invariant if node in self.numbers}
+        if self.invariant:
+            steps = ((number, x.op, x.operands) for x, number in self._loaded.items())
+            self.invariant = invariants(self.invariant, steps)
+            engine.insert("SteadyRow", ([number] for number in sorted(self.invariant)))
 
     def add(self, roots: Iterable[Node]) -> list[int]:
         """Add more nodes, built over those already here."""
@@ -85,14 +94,14 @@ class Saturation:
                 build.concat(half, node.attr) for half in (sources[:middle], sources[middle:])
             ]
         operands = tuple([self._number(source) for source in sources])
-        form = Instruction(node.op, operands, node.shape, node.dtype, node.attr)
-        number = self.numbers[node] = self._loaded.setdefault(form, len(self.nodes))
+        enode = Instruction(node.op, operands, node.shape, node.dtype, node.attr)
+        number = self.numbers[node] = self._loaded.setdefault(enode, len(self.nodes))
         if number == len(self.nodes):
             self.nodes.append(node)
         return number
 
     def propose(self, name: str, pairs: Sequence[tuple[Node, Node]]) -> bool:
-        """Have the rule `name` make the two nodes of each pair equal. True if that is news."""
+        """Union the two nodes of each pair on behalf of the rule `name`. True if any is new."""
         numbers = self.add(node for pair in pairs for node in pair)
         rows = zip([name] * len(pairs), numbers[::2], numbers[1::2], strict=True)
         fresh = [row for row in rows if row not in self._proposed]
@@ -101,89 +110,66 @@ class Saturation:
         self.engine.fired[name] += len(fresh)
         return bool(fresh)
 
-    def _send(self) -> None:
+    def _flush(self) -> None:
         rows = []
-        for number, form in enumerate(list(self._loaded)[self._sent :], self._sent):
-            constructor, fields = ("Opaque", (number,)) if form.op is Op.CALL else encode(form)
-            operands = () if form.op is Op.CALL else form.operands
-            kind = (list_text(form.shape), form.dtype.name)
+        for number, enode in enumerate(list(self._loaded)[self._flushed :], self._flushed):
+            constructor, fields = ("Opaque", (number,)) if enode.op in OPAQUE else encode(enode)
+            operands = () if enode.op in OPAQUE else enode.operands
+            kind = (list_text(enode.shape), enode.dtype.name)
             rows.append(self.engine.row(number, constructor, operands, fields, kind))
-        self._sent = len(self.nodes)
+        self._flushed = len(self.nodes)
         self.engine.insert("Row", rows)
         self.engine.run("load")
 
-    def saturate(self, *, matching: bool = False) -> None:
+    def saturate(self) -> None:
         """Simplify as far as possible before each step of the rules that make the graph grow."""
-        self._send()
+        self._flush()
         count = len(self.nodes)
-        most_rows = _SPARE_ROWS + _ROWS_PER_NODE * count
-        if matching:
-            most_rows += self.engine.size()
-        allowed = min(max(_NODE_ITERATIONS // (count + 1), _FEWEST_ITERATIONS), _MOST_ITERATIONS)
+        max_rows = _SPARE_ROWS + _ROWS_PER_NODE * count
+        allowed = min(max(_NODE_ITERATIONS // (count + 1), _MIN_ITERATIONS), _MAX_ITERATIONS)
         for iteration in range(allowed):
             self._iterations += 1
             changed = self.engine.run("simplify")
-            if matching:
-                changed |= self.engine.run("match")
             # One long chain of simplifications must not keep the other rules from running at all.
             if not changed or iteration % 8 == 7:
-                if self.engine.size() <= most_rows:
+                if self.engine.graph.size() <= max_rows:
                     changed |= self.engine.run("grow") | self.engine.run("user")
                 if not changed:
                     return
-            if self.engine.size() > most_rows:
+            if self.engine.graph.size() > max_rows:
                 self.stopped = "node limit"
                 return
         self.stopped = "iteration limit"
 
-    @contextmanager
-    def scratch(self) -> Iterator[Saturation]:
-        """A copy whose changes are forgotten afterwards."""
-        self._send()
-        other = copy.copy(self)
-        other.numbers, other._loaded = dict(self.numbers), dict(self._loaded)
-        other.nodes, other.stopped = list(self.nodes), "saturated"
-        with self.engine.scope():
-            yield other
+    def eclasses(self) -> EClasses:
+        self._flush()
+        self._check_proposals()
+        return EClasses.read(self.engine.graph, list(self._loaded), self._traced)
 
-    def classes(self) -> Classes:
-        self._send()
-        tables = self.engine.tables()
-        self._check_proposals(tables)
-        return Classes.read(tables, list(self._loaded), self._traced)
-
-    def name_every_class(self, classes: Classes) -> None:
-        """Give a node to each class that only rules have made so far."""
-        nodes = {number: self.nodes[at] for at, number in enumerate(classes.of)}
-        for number, (first, *_) in enumerate(classes.forms):
-            if number not in nodes:
-                op, operands, shape, dtype, attr = first
-                nodes[number] = Node(op, tuple([nodes[at] for at in operands]), shape, dtype, attr)
-                self._number(nodes[number])
-
-    def _check_proposals(self, tables: Tables) -> None:
-        refused = [row[:3] for row in tables.rows("Proposed") if row[1] != row[2]]
+    def _check_proposals(self) -> None:
+        graph = self.engine.graph
+        refused = [row[:3] for row in graph.rows("Proposed") if row[1] != row[2]]
         if not refused:
             return
-        shapes, dtypes = dict(tables.rows("shape")), dict(tables.rows("dtype"))
+        shapes, dtypes = dict(graph.rows("shape")), dict(graph.rows("dtype"))
         for name, *sides in refused:
             remedy = f"correct or guard the rule, or pass disable=[{name!r}]"
-            forms = [f"{dtypes[side]}{shapes[side]}" for side in sides if side in shapes]
-            if len(forms) == 2 and forms[0] != forms[1]:
+            types = [f"{dtypes[side]}{shapes[side]}" for side in sides if side in shapes]
+            if len(types) == 2 and types[0] != types[1]:
                 error = ShapeError if shapes[sides[0]] != shapes[sides[1]] else DTypeError
                 raise error(
-                    f"rule {name!r} equates {forms[0]} with {forms[1]}, but equal values have one "
+                    f"rule {name!r} equates {types[0]} with {types[1]}, but equal values have one "
                     f"shape and one dtype; {remedy}"
                 )
-            if len(forms) == 1 and self.stopped == "saturated":
+            if len(types) == 1 and self.stopped == "saturated":
                 raise ShapeError(
-                    f"rule {name!r} equates {forms[0]} with a term that has no shape, since an op "
+                    f"rule {name!r} equates {types[0]} with a term that has no shape, since an op "
                     f"in it is unknown or does not fit its operands; {remedy}"
                 )
 
-    def report(self, classes: Classes) -> Report:
+    def report(self, eclasses: EClasses) -> SaturationReport:
         fired = {name: count for name, count in sorted(self.engine.fired.items()) if count}
-        size = sum(map(len, classes.forms))
-        return Report(
-            fired, self._iterations, len(classes.forms), size, self.stopped, self.matching_stopped
+        size = sum(map(len, eclasses.enodes))
+        return SaturationReport(
+            fired, self._iterations, len(eclasses.enodes), size, self.stopped, self.matching_stopped
         )

@@ -1,7 +1,5 @@
 """Putting an exported model's files into a folder: all or none, and over nothing unasked."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

@@ -1,7 +1,5 @@
 """From the plan that a tape ran with to one that C alone can run."""
 
-from __future__ import annotations
-
 import dataclasses
 from pathlib import Path
 from typing import NamedTuple
@@ -10,12 +8,15 @@ from zyxc.backends.executable import Executable
 from zyxc.errors import BackendError
 from zyxc.graph.ops import Op
 from zyxc.graph.program import Program
+from zyxc.graph.sizes.binding import specialized
+from zyxc.graph.sizes.symbols import symbols_in
 from zyxc.plan import Options, Plan, plan_for
 from zyxc.plan.plan import PlannedKernel
-from zyxc.plan.planner import disableable
+from zyxc.plan.planner import disableable_names
 
 
 class Standalone(NamedTuple):
+    program: Program
     plan: Plan
     executable: Executable
     notes: list[str]  # on each way in which it differs from the plan that the tape ran with
@@ -25,6 +26,15 @@ def standalone(program: Program, options: Options, plan: Plan | None) -> Standal
     """`plan` if it will do, else a new one for the CPU without the patterns that need libraries."""
     _refuse_host_routines(program)
     notes = []
+    if program.symbols and all(symbol.automatic for symbol in program.symbols):
+        notes.append("It has the sizes that it was traced at; Dims export sizes that vary.")
+        program, plan = specialized(program), None
+    kept = [*program.invariant, *(slot for slot, _ in program.updates)]
+    for symbol in symbols_in([program.inputs[slot].shape for slot in kept]):
+        raise BackendError(
+            f"cannot export a tape that keeps a tensor of the size Dim {symbol}, since a weights "
+            "file has fixed sizes; add that tensor to `inputs`"
+        )
     if options.device != "c":
         notes.append(f"The tape runs on {options.device}; it was planned again for this CPU.")
         options, plan = dataclasses.replace(options, device="c"), None
@@ -38,7 +48,7 @@ def standalone(program: Program, options: Options, plan: Plan | None) -> Standal
         plan = plan_for(program, options)
     if plan.executable is None:
         raise BackendError("there is no C backend to plan for; `zyxc doctor` says why")
-    return Standalone(plan, plan.executable, notes)
+    return Standalone(program, plan, plan.executable, notes)
 
 
 def patterns_of(plan: Plan) -> list[str]:
@@ -54,7 +64,7 @@ def _pattern_with_library(kernel: PlannedKernel) -> str:
     if not kernel.pattern or (kernel.source and "dlopen" not in kernel.source):
         return ""
     family = kernel.pattern.partition("/")[0]
-    return family if family in disableable() else kernel.pattern
+    return family if family in disableable_names() else kernel.pattern
 
 
 def _refuse_host_routines(program: Program) -> None:
@@ -65,10 +75,13 @@ def _refuse_host_routines(program: Program) -> None:
     origins = dict(program.origins)
     found: dict[str, None] = {}
     for at, instruction in enumerate(program.instructions):
-        if instruction.op is Op.CALL:
-            origin = origins.get(at)
-            place = f" ({Path(origin.file).name}:{origin.line})" if origin else ""
-            found[f"{instruction.attr.routine}{place}"] = None
+        bodies = instruction.attr.bodies if instruction.op is Op.CONTROL else ()
+        inner = (step for body in bodies for x in body.with_bodies() for step in x.instructions)
+        for step in (instruction, *inner):
+            if step.op is Op.CALL:
+                origin = origins.get(at)
+                place = f" ({Path(origin.file).name}:{origin.line})" if origin else ""
+                found[f"{step.attr.routine}{place}"] = None
     if found:
         raise BackendError(
             f"cannot export {', '.join(found)}: such routines run in Python, as sorting, topk, "

@@ -1,7 +1,5 @@
 """What exported code asks of a CPU, so that it needs no compiler flags and can check for it."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The C files of an exported model: its tables, from an executable, set into the templates."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import math
@@ -13,12 +11,16 @@ from typing import Any, NamedTuple
 import jinja2
 
 from zyxc.backends.c.binaries import prelude
-from zyxc.backends.executable import Code, Executable, Form, Step
-from zyxc.backends.joining import joined
+from zyxc.backends.c.step_table import step_rows
+from zyxc.backends.executable import Code, Executable, Step, join_sources
 from zyxc.export import text, weights
 from zyxc.export.processor import Processor
-from zyxc.graph.node import form
+from zyxc.export.sizes import Sizes
+from zyxc.graph.node import TensorType
 from zyxc.graph.ops import Failure
+from zyxc.graph.program import Program
+from zyxc.graph.sizes.padding import PaddedProgram
+from zyxc.graph.sizes.symbols import symbols_in
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,10 @@ class Model:
     name: str  # a C identifier
     origin: str  # any text
     labels: Sequence[str]  # any text for each input and then each output, or none at all
-    digest: str  # of the program, which ties a weights file to the code
+    program: Program  # Its digest ties a weights file to the code.
+    padded: PaddedProgram | None  # what the executable computes, if sizes vary
     executable: Executable
-    input_count: int  # The executable's further inputs are in the weights file.
+    input_count: int  # The program's further inputs are in the weights file.
     output_count: int  # Its further outputs go nowhere.
     has_state: bool
     lanes: int
@@ -40,20 +43,19 @@ class _Argument(NamedTuple):
 
     name: str
     buffer: int
-    form: Form
+    type: TensorType  # at the largest sizes
     is_input: bool
+    description: str
+    elements: str  # a formula for their count
+    layout: str | None  # if its sizes vary, for the copy to or from the instance's own buffer
 
     @property
     def declaration(self) -> str:
-        return f"{'const ' * self.is_input}{text.element_type(self.form.dtype)} *{self.name}"
-
-    @property
-    def description(self) -> str:
-        return form(*self.form)
+        return f"{'const ' * self.is_input}{text.element_type(self.type.dtype)} *{self.name}"
 
     @property
     def size(self) -> int:
-        return math.prod(self.form.shape)
+        return math.prod(self.type.shape)
 
 
 def sources(model: Model) -> dict[str, str]:
@@ -61,14 +63,20 @@ def sources(model: Model) -> dict[str, str]:
     name, codes = model.name, model.executable.codes
     symbols = {code: f"{name}_kernel_{number}" for number, code in enumerate(codes)}
     pool = (resources.files("zyxc.backends.c") / "pool.c").read_text()
-    arguments = _arguments(model)
-    parameters = [f"{name}_instance *instance", *(each.declaration for each in arguments)]
+    sizes = Sizes(model.program)
+    arguments, dims = _arguments(model, sizes), [f"int64_t {x}" for x in sizes.names.values()]
+    parameters = [f"{name}_instance *instance", *dims, *(each.declaration for each in arguments)]
     values = {
         **vars(model),
         **_tables(model, symbols),
+        **_memory(model, arguments),
+        "digest": model.program.digest,
+        "sizes": sizes,
+        "size_parameters": ", ".join(dims),
+        "size_inputs": _size_inputs(model, sizes),
         "arguments": arguments,
         "parameters": ", ".join(parameters),
-        "threads": max((code.threads for code in codes), default=1),
+        "threads": model.executable.threads,
         "pool": pool,
         "pool_name": f"zyxc_pool_{hashlib.sha256(pool.encode()).hexdigest()[:8]}",
         "weights": weights,
@@ -86,7 +94,7 @@ def sources(model: Model) -> dict[str, str]:
         return environment.get_template(template).render(values, **more)
 
     generated = {symbol: code for code, symbol in symbols.items() if code.support is not None}
-    kernels = prelude(model.lanes) + joined(generated)
+    kernels = prelude(model.lanes) + join_sources(generated)
     files = {
         f"{name}.h": filled("model.h"),
         f"{name}.c": filled("model.c"),
@@ -100,28 +108,47 @@ def sources(model: Model) -> dict[str, str]:
     return files
 
 
-def _arguments(model: Model) -> list[_Argument]:
+def _arguments(model: Model, sizes: Sizes) -> list[_Argument]:
+    program, padded, found = model.program, model.padded, []
     counts = {"input": model.input_count, "output": model.output_count}
+    for buffer, (kind, at, bounded) in enumerate(model.executable.places):
+        if at < counts.get(kind, 0):
+            is_input, layout = kind == "input", None
+            _, _, shape, dtype, _ = program.instructions[at if is_input else program.outputs[at]]
+            if padded and symbols_in(shape):
+                axes = (padded.inputs if is_input else padded.outputs)[at]
+                layout = sizes.layout(axes, dtype.itemsize)
+            described = f"{dtype}[{', '.join(map(sizes.formula, shape))}]"
+            count = sizes.formula(math.prod(shape))
+            found.append(
+                _Argument(f"{kind}{at}", buffer, bounded, is_input, described, count, layout)
+            )
+    return found
+
+
+def _size_inputs(model: Model, sizes: Sizes) -> list[tuple[int, str, str]]:
+    """The buffer, type and value of each input that follows the program's own."""
+    first = model.program.input_count
     return [
-        _Argument(f"{place.kind}{place.at}", buffer, place.form, place.kind == "input")
-        for buffer, place in enumerate(model.executable.places)
-        if place.at < counts.get(place.kind, 0)
+        (buffer, text.element_type(scalar.dtype), sizes.formula(model.padded.sizes[at - first]))
+        for buffer, (kind, at, scalar) in enumerate(model.executable.places)
+        if model.padded and kind == "input" and at >= first
     ]
 
 
 def _tables(model: Model, symbols: dict[Code, str]) -> dict[str, Any]:
     executable = model.executable
-    setup = [step for group in executable.setups for step in group.steps]
-    steps = [*setup, *executable.steps]
-    starts = itertools.accumulate((len(step.buffers) for step in steps), initial=0)
+    prepack = [step for group in executable.prepacks for step in group.steps]
+    steps = [*prepack, *executable.steps]
+    *starts, _ = itertools.accumulate((len(step.buffers) for step in steps), initial=0)
+    rows = step_rows(executable, symbols, [f"zx_operands + {start}" for start in starts])
     return {
-        **_memory(model),
         "symbols": list(symbols.values()),
         "operands": [
             list(itertools.zip_longest(step.buffers, step.offsets, fillvalue=0)) for step in steps
         ],
-        "steps": [_row(step, at, symbols) for step, at in zip(steps, starts, strict=False)],
-        "setup_count": len(setup),
+        "steps": [f"{{{', '.join(map(str, row))}}}" for row in rows],
+        "prepack_count": len(prepack),
         "failures": {
             number: _failure(step.action, step, executable)
             for number, step in enumerate(steps)
@@ -130,18 +157,20 @@ def _tables(model: Model, symbols: dict[Code, str]) -> dict[str, Any]:
     }
 
 
-def _memory(model: Model) -> dict[str, Any]:
-    """One block holds the weights, the outputs that nobody gets, the arena, and then scratch."""
+def _memory(model: Model, arguments: Sequence[_Argument]) -> dict[str, Any]:
+    """One block holds the weights, the arrays that the caller does not, the arena, and scratch."""
     executable = model.executable
     places = executable.places
 
     def buffers(kind: str, first: int = 0) -> list[int]:
         return [at for at, place in enumerate(places) if place.kind == kind and place.at >= first]
 
-    stored, dropped = buffers("input", model.input_count), buffers("output", model.output_count)
-    sizes = [places[buffer].form.nbytes for buffer in stored + dropped]
+    own = [*buffers("input", model.program.input_count), *buffers("output", model.output_count)]
+    stored = [buffer for buffer in buffers("input", model.input_count) if buffer not in own]
+    own += (argument.buffer for argument in arguments if argument.layout)
+    sizes = [places[buffer].type.nbytes for buffer in stored + own]
     *starts, arena = weights.offsets(sizes)
-    offsets = dict(zip(stored + dropped, starts, strict=True))
+    offsets = dict(zip(stored + own, starts, strict=True))
     offsets |= {buffer: arena + places[buffer].at for buffer in buffers("arena")}
     stride, scratch_bytes = executable.scratch_bytes
     return {
@@ -153,14 +182,7 @@ def _memory(model: Model) -> dict[str, Any]:
     }
 
 
-def _row(step: Step, first_operand: int, symbols: dict[Code, str]) -> str:
-    code, call = step.action, "0, 1, 0"
-    if isinstance(code, Code):
-        call = f"{symbols[code]}, {code.threads}, {int(code.support is None)}"
-    return f"{{{call}, {len(step.buffers)}, zx_operands + {first_operand}}}"
-
-
 def _failure(failure: Failure, step: Step, executable: Executable) -> str:
     status = "ZYXC_ERROR_INDEX" if failure.error == IndexError.__name__ else "ZYXC_ERROR_VALUE"
-    details = [(executable.places[at].form.dtype, f"addresses[{at}]") for at in step.buffers[1:]]
+    details = [(executable.places[at].type.dtype, f"addresses[{at}]") for at in step.buffers[1:]]
     return f"{status}, {text.formatting(failure.message, details)}"

@@ -1,7 +1,5 @@
 """The weights file of an exported model. templates/runtime.c reads and writes it too."""
 
-from __future__ import annotations
-
 import itertools
 import struct
 import zlib

@@ -1,12 +1,10 @@
 """A standalone plan and the present values of its tensors, as files that are known to build."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from zyxc.backends.c.backend import CBackend
 from zyxc.backends.c.toolchain import find_toolchain
-from zyxc.backends.joining import joined
+from zyxc.backends.executable import join_sources
 from zyxc.backends.protocol import CompileError
 from zyxc.errors import BackendError
 from zyxc.export import weights
@@ -16,7 +14,7 @@ from zyxc.export.processor import processor_for
 from zyxc.export.sources import Model, sources
 from zyxc.settings import Settings
 from zyxc.tensor import eager
-from zyxc.tensor.trace import Trace
+from zyxc.tensor.tracing.trace import Trace
 
 
 def write(
@@ -27,12 +25,15 @@ def write(
     found: Standalone,
     settings: Settings,
 ) -> Model:
-    every_kernel = joined({code.symbol + code.digest: code for code in found.executable.codes})
+    every_kernel = join_sources(
+        {code.symbol + code.digest: code for code in found.executable.codes}
+    )
     model = Model(
         name=destination.name,
         origin=origin,
         labels=labels,
-        digest=trace.program().digest,
+        program=found.program,
+        padded=found.plan.padded,
         executable=found.executable,
         input_count=trace.input_count,
         output_count=trace.output_count,
@@ -53,5 +54,6 @@ def write(
             raise BackendError(f"the exported C does not build ({error}); {remedy}") from None
         with eager.state_lock:
             nodes = [cell._node for cell in (*trace.state, *trace.held)]
-        weights.write(folder / f"{model.name}.weights", model.digest, eager.arrays_of(nodes))
+        path = folder / f"{model.name}.weights"
+        weights.write(path, model.program.digest, eager.arrays_of(nodes))
     return model

@@ -11,10 +11,11 @@ import numpy as np
 
 from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph.dtypes import Array, DType, Scalar, as_dtype, to_bits
-from zyxc.graph.limits import MOST_BYTES
+from zyxc.graph.limits import MAX_BYTES
 from zyxc.graph.memory import Contents
-from zyxc.graph.node import Node, Shape, constant, require_alike
+from zyxc.graph.node import Node, Shape, constant, require_same_type
 from zyxc.graph.ops import (
+    OPAQUE,
     Call,
     Contraction,
     Op,
@@ -26,29 +27,22 @@ from zyxc.graph.ops import (
     Window,
     identity,
 )
+from zyxc.graph.routines import ROUTINES
+from zyxc.graph.sizes.symbols import fixed, is_zero, maximum, most, same, symbols_in, value_of
 
-# Memory that a pending result keeps alive weighs as one more node per this many bytes.
+# In `Node.pending`, this many bytes that a lazy result keeps alive count as one node.
 _BYTES_PER_PENDING_NODE = 1 << 18
 
 
-def data(array: Contents, device: str | None = None) -> Node:
-    """A leaf that takes over `array`: contiguous, in native byte order, and held by no one else."""
-    node = Node(Op.DATA, (), array.shape, as_dtype(array.dtype))
+def data(array: Contents, device: str | None = None, shape: Shape | None = None) -> Node:
+    """A leaf that owns `array`, which must be contiguous, in native byte order and unshared.
+
+    `shape` may have sizes that vary in place of the array's own.
+    """
+    node = Node(Op.DATA, (), shape or array.shape, as_dtype(array.dtype))
     node.device = device
-    settle(node, array)
+    cache_value(node, array)
     return node
-
-
-def data_maker(shape: Shape, dtype: DType, device: str | None) -> Callable[[Contents], Node]:
-    """`data` for arrays of one form, for where a microsecond counts."""
-    op, pending = Op.DATA, 1 + math.prod(shape) * dtype.itemsize // _BYTES_PER_PENDING_NODE
-
-    def make(array: Contents) -> Node:
-        node = Node(op, (), shape, dtype)
-        node.value, node.device, node.pending = array, device, pending
-        return node
-
-    return make
 
 
 def deferred_data(read: Callable[[], Array], shape: Shape, dtype: DType) -> Node:
@@ -56,28 +50,29 @@ def deferred_data(read: Callable[[], Array], shape: Shape, dtype: DType) -> Node
     return Node(Op.DATA, (), shape, dtype, read)
 
 
-def settle(node: Node, array: Contents) -> None:
-    """Cache the value of `node`."""
+def cache_value(node: Node, array: Contents) -> None:
     node.value = array
     if not node.inputs:
         node.pending = 1 + array.nbytes // _BYTES_PER_PENDING_NODE
 
 
 def contents(node: Node) -> Array:
-    """`stored`, in the host's memory."""
+    """The node's value in host memory; see `stored`."""
     return np.asarray(stored(node))
 
 
 def stored(node: Node) -> Contents:
-    """The array of a DATA node, or of any node that has cached its value, wherever it is."""
+    """The value of a DATA node or of one that has cached it, in host or device memory."""
     if node.value is None:
-        settle(node, node.attr())
+        cache_value(node, node.attr())
     assert node.value is not None
     return node.value
 
 
 def placeholder(slot: int, shape: Shape, dtype: DType) -> Node:
-    return Node(Op.INPUT, (), shape, dtype, slot)
+    node = Node(Op.INPUT, (), shape, dtype, slot)
+    node.pending = -math.inf
+    return node
 
 
 def iota(shape: Shape, axis: int, dtype: DType) -> Node:
@@ -86,25 +81,41 @@ def iota(shape: Shape, axis: int, dtype: DType) -> Node:
 
 
 def alias(x: Node) -> Node:
-    """The value of `x` as a gradient source of its own."""
+    """An identity op, so that gradients can be taken with respect to it apart from `x`."""
     return Node(Op.ALIAS, (x,), x.shape, x.dtype)
+
+
+def strip_aliases(node: Node) -> Node:
+    """The node under any aliases, or the first of them that has cached its value."""
+    while node.op is Op.ALIAS and node.value is None:
+        node = node.inputs[0]
+    return node
 
 
 def detach(x: Node) -> Node:
     return Node(Op.DETACH, (x,), x.shape, x.dtype)
 
 
+def piecewise_constant(x: Node) -> Node:
+    """`x` with a gradient of zero. Unlike `detach`, it still counts as depending on its inputs."""
+    return Node(Op.DETACH, (x,), x.shape, x.dtype, "piecewise constant")
+
+
+def is_detached(node: Node) -> bool:
+    return node.op is Op.DETACH and node.attr is None
+
+
 def where(condition: Node, then: Node | Scalar, otherwise: Node | Scalar) -> Node:
     """At least one of the two branches is a node."""
-    model = then if isinstance(then, Node) else otherwise
-    assert isinstance(model, Node)
-    branches = model.like(then), model.like(otherwise)
-    require_alike("where", *branches)
+    typed = then if isinstance(then, Node) else otherwise
+    assert isinstance(typed, Node)
+    branches = typed.like(then), typed.like(otherwise)
+    require_same_type("where", *branches)
     if condition.dtype is not DType.Bool:
         raise DTypeError(f"where needs a Bool condition, got {condition.dtype}; compare it first")
-    if condition.shape != model.shape:
-        raise ShapeError(f"where needs equal shapes, got {condition.shape} and {model.shape}")
-    return Node(Op.WHERE, (condition, *branches), model.shape, model.dtype)
+    if condition.shape != typed.shape:
+        raise ShapeError(f"where needs equal shapes, got {condition.shape} and {typed.shape}")
+    return Node(Op.WHERE, (condition, *branches), typed.shape, typed.dtype)
 
 
 def cast(x: Node, dtype: DType) -> Node:
@@ -123,7 +134,7 @@ def bitcast(x: Node, dtype: DType) -> Node:
 
 
 def reshape(x: Node, shape: Shape) -> Node:
-    if shape == x.shape:
+    if same(shape, x.shape):
         return x
     if math.prod(shape) != x.size:
         raise ShapeError(
@@ -135,7 +146,7 @@ def reshape(x: Node, shape: Shape) -> Node:
 
 def expand(x: Node, shape: Shape) -> Node:
     """Broadcast `x` to `shape`, adding leading axes as NumPy does."""
-    if shape == x.shape:
+    if same(shape, x.shape):
         return x
     aligned = (1,) * (len(shape) - len(x.shape)) + x.shape
     if len(aligned) != len(shape) or any(
@@ -148,8 +159,14 @@ def expand(x: Node, shape: Shape) -> Node:
 
 def spread(reduced: Node, axes: Sequence[int], shape: Shape) -> Node:
     """Broadcast the result of reducing `axes` back to the `shape` it was reduced from."""
-    kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-    return expand(reshape(reduced, kept), shape)
+    keepdim = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    return expand(reshape(reduced, keepdim), shape)
+
+
+def broadcast_along(x: Node, axes: Sequence[int], shape: Shape) -> Node:
+    """Broadcast `x` to `shape`, with its own axes becoming those `axes` of the result."""
+    ordered = permute(x, sorted(range(len(axes)), key=axes.__getitem__))
+    return spread(ordered, [axis for axis in range(len(shape)) if axis not in axes], shape)
 
 
 def permute(x: Node, order: Iterable[int]) -> Node:
@@ -170,13 +187,22 @@ def resized(shape: Shape, axis: int, size: int) -> Shape:
 def narrow(x: Node, axis: int, start: int, count: int, step: int = 1) -> Node:
     """`count` elements along `axis`, from `start` and `step` apart."""
     size = x.shape[axis]
-    if count <= 1:
+    if type(count) is int and count <= 1:
         start, step = start if count else 0, 1
-    if (start, count, step) == (0, size, 1):
+    if same((start, count, step), (0, size, 1)):
         return x
-    if count and not (0 <= start < size and 0 <= start + (count - 1) * step < size):
+    # Where sizes vary, the caller has clamped them, in ways that a guard could not express.
+    first, length, last, whole = map(value_of, (start, count, start + (count - 1) * step, size))
+    if length and not (0 <= first < whole and 0 <= last < whole):
         raise IndexError(f"{count} elements from {start}, {step} apart, leave an axis of {size}")
     return Node(Op.SLICE, (x,), resized(x.shape, axis, count), x.dtype, Slice(axis, start, step))
+
+
+def with_fixed_sizes(x: Node, axes: Iterable[int]) -> Node:
+    """`x` with integers as the sizes of `axes`. Any that varied are held to their examples."""
+    for axis in axes:
+        x = narrow(x, axis, 0, fixed(x.shape[axis]))
+    return x
 
 
 def flip(x: Node, axis: int) -> Node:
@@ -186,17 +212,21 @@ def flip(x: Node, axis: int) -> Node:
 def pad(x: Node, axis: int, before: int, after: int, fill: Scalar = 0, step: int = 1) -> Node:
     """Add `fill` around `axis`, and `step - 1` times between neighbours. No count is negative."""
     size = x.shape[axis]
-    if min(before, after) < 0 or step < 1:
+    if before < 0 or after < 0 or step < 1:
         raise ShapeError(f"pad cannot remove elements, got {before}, {after} and step {step}")
-    padded = before + max(0, (size - 1) * step + 1) + after
-    if padded == size:
+    padded = before + maximum(0, (size - 1) * step + 1) + after
+    if same(padded, size):
         return x
-    attr = Pad(axis, before, step if size > 1 else 1, to_bits(fill, x.dtype))
+    attr = Pad(axis, before, step if most(size) > 1 else 1, to_bits(fill, x.dtype))
     return Node(Op.PAD, (x,), resized(x.shape, axis, padded), x.dtype, attr)
 
 
 def window(x: Node, axis: int, size: int, step: int = 1, dilation: int = 1) -> Node:
     """Every whole window along `axis`; a new last axis runs through each one."""
+    if symbols_in(size) and same((size, dilation), (x.shape[axis], 1)):  # as in global pooling
+        others = [other for other in range(len(x.shape)) if other != axis]
+        return reshape(permute(x, [*others, axis]), (*resized(x.shape, axis, 1), size))
+    size, step, dilation = map(fixed, (size, step, dilation))
     span = (size - 1) * dilation + 1
     if min(size, step, dilation) < 1 or span > x.shape[axis]:
         raise ShapeError(
@@ -204,8 +234,8 @@ def window(x: Node, axis: int, size: int, step: int = 1, dilation: int = 1) -> N
             f"axis {axis} of {x.shape}; use a smaller window or more padding"
         )
     shape = (*resized(x.shape, axis, (x.shape[axis] - span) // step + 1), size)
-    # A distance beyond any axis is never gone, but it has to fit an index.
-    attr = Window(axis, min(step, MOST_BYTES), min(dilation, MOST_BYTES))
+    # A step or dilation longer than any axis is never taken, but it has to fit an index.
+    attr = Window(axis, min(step, MAX_BYTES), min(dilation, MAX_BYTES))
     return Node(Op.WINDOW, (x,), shape, x.dtype, attr)
 
 
@@ -219,15 +249,15 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
             )
         if part.dtype is not first.dtype:
             raise DTypeError(f"joining needs equal dtypes, got {first.dtype} and {part.dtype}")
-    filled = tuple(part for part in parts if part.shape[axis]) or (first,)
-    if len(filled) == 1:
-        return filled[0]
-    shape = resized(first.shape, axis, sum(part.shape[axis] for part in filled))
-    return Node(Op.CONCAT, filled, shape, first.dtype, axis)
+    nonempty = tuple(part for part in parts if most(part.shape[axis])) or (first,)
+    if len(nonempty) == 1:
+        return nonempty[0]
+    shape = resized(first.shape, axis, sum(part.shape[axis] for part in nonempty))
+    return Node(Op.CONCAT, nonempty, shape, first.dtype, axis)
 
 
 def reduce(x: Node, combine: Op, axes: Iterable[int]) -> Node:
-    """Fold `axes` away. On Bool, MAX is "any" and MIN is "all"."""
+    """On Bool, MAX is "any" and MIN is "all"."""
     axes = tuple(sorted(axes))
     if not axes:
         return x
@@ -270,14 +300,8 @@ def contract(
                 f"cannot multiply {left.shape} by {right.shape}: "
                 f"axes of size {sizes[label]} and {size} must agree"
             )
-    numbers = {label: axis for axis, label in enumerate(result_labels)}
-    summed = [label for label in left_labels if label not in numbers]
-    assert set(summed) == set(right_labels) - set(numbers)
-    numbers |= {label: -1 - order for order, label in enumerate(summed)}
-    attr = Contraction(
-        tuple(numbers[label] for label in left_labels),
-        tuple(numbers[label] for label in right_labels),
-    )
+    assert set(left_labels) ^ set(right_labels) <= set(result_labels)
+    attr = Contraction.of(left_labels, right_labels, result_labels)
     shape = tuple(sizes[label] for label in result_labels)
     return Node(Op.CONTRACT, (left, right), shape, left.dtype, attr)
 
@@ -292,8 +316,8 @@ def scatter(base: Node, indices: Node, updates: Node, axis: int, combine: Op | N
     """`base` with `updates` applied at `indices`, the mirror image of `gather`."""
     _require_indices("scatter", base, indices, axis)
     _require_numeric(base, combine)
-    require_alike("scatter", updates, constant(0, indices.shape, base.dtype))
-    # A kernel adds up in the result's own memory, where a sum of halves would stop growing.
+    require_same_type("scatter", updates, constant(0, indices.shape, base.dtype))
+    # A kernel accumulates in the result's own memory, where an F16 or BF16 sum would stall.
     wide = base.dtype.accumulator if combine is Op.ADD else base.dtype
     inputs = cast(base, wide), indices, cast(updates, wide)
     return cast(Node(Op.SCATTER, inputs, base.shape, wide, Scatter(combine, axis)), base.dtype)
@@ -307,7 +331,7 @@ def _require_indices(name: str, table: Node, indices: Node, axis: int) -> None:
             f"{name} along axis {axis} needs equal sizes on the other axes, "
             f"got {table.shape} and indices {indices.shape}"
         )
-    if indices.size and not table.shape[axis]:
+    if is_zero(table.shape[axis]) and not is_zero(indices.size):
         raise IndexError(f"{name} cannot index axis {axis} of {table.shape}, which is empty")
 
 
@@ -315,14 +339,17 @@ def call(
     routine: str, inputs: Sequence[Node], shape: Shape, dtype: DType, *parameters: int
 ) -> Node:
     """The result, of `shape` and `dtype`, of one of `graph.routines`."""
+    if routine != "argsort":  # The others work on two whole axes, or on more.
+        whole = -2 if routine in ROUTINES else 0
+        fixed([source.shape[whole:] for source in inputs])
     return Node(Op.CALL, tuple(inputs), shape, dtype, Call(routine, parameters))
 
 
 def without_empty_operands(node: Node) -> Node:
-    """What `node` comes to if it is empty or reads something empty, so that no kernel has to."""
-    if not node.size:
+    """Simplify a node that is empty or has an empty operand, so that kernels see neither."""
+    if not most(node.size):
         return constant(0, node.shape, node.dtype)
-    if node.op is Op.CALL or all(source.size for source in node.inputs):
+    if node.op in OPAQUE or all(most(source.size) for source in node.inputs):
         return node
     if node.op is Op.SCATTER:
         return node.inputs[0]

@@ -1,4 +1,4 @@
-"""Conditions on values, tested whenever the graph runs and before it changes any state."""
+"""Runtime checks on values, tested whenever the graph runs and before it changes any state."""
 
 from collections.abc import Iterable
 from typing import NoReturn
@@ -6,8 +6,9 @@ from typing import NoReturn
 from zyxc.errors import LinAlgError
 from zyxc.graph import build
 from zyxc.graph.dtypes import Array, DType
-from zyxc.graph.node import Node
+from zyxc.graph.node import Node, constant
 from zyxc.graph.ops import Failure, Op
+from zyxc.graph.sizes.symbols import Size, most, same
 
 ERRORS: dict[str, type[Exception]] = {
     error.__name__: error for error in (IndexError, ValueError, ZeroDivisionError, LinAlgError)
@@ -15,7 +16,7 @@ ERRORS: dict[str, type[Exception]] = {
 
 
 def check(value: Node, failed: Node, error: type[Exception], message: str, *details: Node) -> Node:
-    """`value`, unless the scalar `failed` is true: then `error`, each `{}` a scalar detail."""
+    """`value`, but raises `error` if the scalar `failed` is true. `details` fill each `{}`."""
     assert failed.dtype is DType.Bool and error.__name__ in ERRORS
     assert not any(scalar.shape for scalar in (failed, *details))
     failure = Failure(error.__name__, message)
@@ -28,21 +29,21 @@ def checked_indices(indices: Node, size: int, name: str, *, wrap: bool) -> Node:
     With `wrap`, negative ones count from the end. Any other outside the axis raises IndexError,
     naming the op `name`.
     """
-    narrow = DType.I32 if size < 2**31 else DType.I64
+    narrow = DType.I32 if most(size) < 2**31 else DType.I64
     wide = build.cast(indices, DType.I64)
     first = -size if wrap and indices.dtype.is_signed else 0
     outside = (wide < first) | (wide >= size)
     every_axis = range(len(indices.shape))
     lowest, _ = indices.dtype.bounds
     culprit = build.reduce(build.where(outside, indices, lowest), Op.MAX, every_axis)
-    if first:
+    if not same(first, 0):
         wide = build.where(wide < 0, wide + size, wide)
-    message = (
-        f"{name}: index {{}} is out of range for an axis of size {size}; "
-        f"use indices from {first} to {size - 1}"
-    )
+    ends = size, first, size - 1
+    varying = [constant(each, (), DType.I64) for each in ends if isinstance(each, Size)]
+    message = "{}: index {{}} is out of range for an axis of size {}; use indices from {} to {}"
+    message = message.format(name, *("{}" if isinstance(each, Size) else each for each in ends))
     failed = build.reduce(outside, Op.MAX, every_axis)
-    return check(build.cast(wide, narrow), failed, IndexError, message, culprit)
+    return check(build.cast(wide, narrow), failed, IndexError, message, culprit, *varying)
 
 
 def fail(failure: Failure, details: Iterable[Array]) -> NoReturn:

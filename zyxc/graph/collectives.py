@@ -1,8 +1,7 @@
-"""`all_reduce` in the graph: a host call that joins its operands into one flat bucket, and combines
-that with the other ranks' buckets.
+"""Collectives in the graph: `all_reduce` as a host call on one flat bucket of operands.
 
-It is the one instruction with an effect. None is merged, dropped or repeated, and they run in the
-order of the trace, because every other rank is counting on exactly these.
+It is the only instruction with a side effect. None is merged, dropped or repeated, and they run in
+trace order, because every other rank expects exactly the same sequence.
 """
 
 from __future__ import annotations
@@ -18,7 +17,7 @@ from zyxc.errors import DistributedError
 from zyxc.graph import build
 from zyxc.graph.checks import ERRORS
 from zyxc.graph.dtypes import Array, as_dtype
-from zyxc.graph.node import Node, form
+from zyxc.graph.node import Node, type_text
 from zyxc.graph.ops import Call
 from zyxc.ranks.intent import Intent, PeerFailed
 from zyxc.ranks.world import peers
@@ -28,12 +27,12 @@ if TYPE_CHECKING:
 
 ALL_REDUCE = "all_reduce"
 OPS = ("sum", "mean", "max", "min")  # Saved tapes know them by position.
-_FORMS_SHOWN = 8
+_TYPES_SHOWN = 8
 
 
 def signature_of(nodes: Sequence[Node], part: int = 0) -> int:
-    """A name for the forms of a whole list, and for which `part` of it a bucket holds."""
-    return zlib.crc32(" ".join(form(node.shape, node.dtype) for node in nodes).encode(), part)
+    """A checksum of the types of a whole list, and of which `part` of it a bucket holds."""
+    return zlib.crc32(" ".join(type_text(node.shape, node.dtype) for node in nodes).encode(), part)
 
 
 def bucket(operands: Sequence[Node], op: str, signature: int) -> Node:
@@ -43,22 +42,22 @@ def bucket(operands: Sequence[Node], op: str, signature: int) -> Node:
 
 
 def is_collective(attr: Any) -> bool:
-    """Whether a node or an instruction with this attribute is a bucket."""
+    """Whether `attr`, of a node or an instruction, is that of an `all_reduce`."""
     return type(attr) is Call and attr.routine == ALL_REDUCE
 
 
-def in_turn(call: Call, turn: int) -> Call:
-    """The attribute of a program's collective number `turn`, which equals no other's."""
-    return Call(ALL_REDUCE, (*call.parameters[:2], turn))
+def with_sequence_number(call: Call, number: int) -> Call:
+    """Tag a collective with its position in the program, so that CSE merges no two."""
+    return Call(ALL_REDUCE, (*call.parameters[:2], number))
 
 
-def listed(arrays: Sequence[Array], signature: int) -> str:
-    forms = [form(array.shape, as_dtype(array.dtype)) for array in arrays[:_FORMS_SHOWN]]
-    more = len(arrays) - len(forms)
-    return ", ".join(forms) + f" and {more} more" * (more > 0) + f" (signature {signature:08x})"
+def describe_arrays(arrays: Sequence[Array], signature: int) -> str:
+    types = [type_text(array.shape, as_dtype(array.dtype)) for array in arrays[:_TYPES_SHOWN]]
+    more = len(arrays) - len(types)
+    return f"{', '.join(types)}{f' and {more} more' if more else ''} (signature {signature:08x})"
 
 
-class Exchange:
+class CollectiveRun:
     """The collectives of one run of a program. If the run fails on one rank, it fails on all."""
 
     def __init__(self, count: int) -> None:
@@ -71,7 +70,7 @@ class Exchange:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        """Tell the others if this run has raised, without waiting for them to listen."""
+        """If this run has raised, notify the other ranks without waiting for them."""
         if error and self._peers and not self._error:
             notice = f"{type(error).__name__}: {error}"
             if not self._unsent:
@@ -84,7 +83,7 @@ class Exchange:
         self._unsent -= 1
         if self._peers:
             op, signature = OPS[call.parameters[0]], call.parameters[1]
-            shown = functools.partial(_described, op, signature, operands)
+            shown = functools.partial(_describe, op, signature, operands)
             intent = Intent(f"{op} {signature} {result.dtype} {result.size}", shown)
             return self.begin(self._peers.all_reduce(intent, result, op))
         return 0
@@ -93,18 +92,18 @@ class Exchange:
         if self._peers:
             self._peers.progress.finish(self._jobs[ticket])
         if self._error:
-            raise _as_own(self._error) from None
+            raise _local_error(self._error) from None
 
     def drain(self) -> None:
-        """Wait until MPI has done with the memory of a run that raised."""
+        """Wait until MPI no longer uses the buffers of a run that raised."""
         if self._peers and self._jobs and not self._jobs[-1].is_done:
             self._peers.progress.finish(self._jobs[-1])
 
     def begin(self, conversation: Conversation[None]) -> int:
-        """Queue a conversation behind the run's others, and return its ticket."""
+        """Queue a communication behind the run's others, and return a ticket for `wait`."""
 
-        def unless_broken() -> Conversation[None]:
-            # All ranks learn of a failure at one roll call, and drop the rest of their runs there.
+        def unless_failed() -> Conversation[None]:
+            # All ranks learn of a failure at the same collective, and skip the rest of the run.
             try:
                 if not self._error:
                     yield from conversation
@@ -112,7 +111,7 @@ class Exchange:
                 self._error = error
 
         assert self._peers
-        self._jobs.append(self._peers.progress.begin(unless_broken()))
+        self._jobs.append(self._peers.progress.begin(unless_failed()))
         return len(self._jobs) - 1
 
 
@@ -120,12 +119,12 @@ def pack(operands: Sequence[Array], result: Array) -> None:
     np.concatenate([operand.reshape(-1) for operand in operands], out=result)
 
 
-def _described(op: str, signature: int, operands: Sequence[Array]) -> str:
-    return f"all_reduce(op={op!r}) of {listed(operands, signature)}"
+def _describe(op: str, signature: int, operands: Sequence[Array]) -> str:
+    return f"all_reduce(op={op!r}) of {describe_arrays(operands, signature)}"
 
 
-def _as_own(error: Exception) -> Exception:
-    """A check that failed on another rank raises the same type here, for one `except` to catch."""
+def _local_error(error: Exception) -> Exception:
+    """Give a check that failed on another rank the same exception type as it has there."""
     if isinstance(error, PeerFailed):
         kind, _, message = error.notice.partition(": ")
         if kind in ERRORS:

@@ -1,20 +1,25 @@
-"""Small graphs that are traced once, and that a single node then stands for."""
+"""Subgraphs that are traced once and called as a single node, and their inlining."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 from zyxc.graph.node import Node, ancestors
 from zyxc.graph.ops import Op
 
+if TYPE_CHECKING:
+    from zyxc.graph.program import Instruction
+
 _CALL = Op.CALL
+_Value = TypeVar("_Value")
 
 
 class Inline:
-    """The attribute of a CALL node that stands for `result`, a graph over placeholders.
+    """The attribute of a CALL node whose body is `result`, a graph over placeholders.
 
-    It has no checks. `Program.capture` and `spelled_out` put the graph in the node's place.
+    The body has no checks. `Program.capture` and `inline_all` replace the node with it.
     """
 
     def __init__(self, parameters: Sequence[Node], result: Node) -> None:
@@ -32,29 +37,34 @@ class Inline:
         return Node(_CALL, operands, self.result.shape, self.result.dtype, self)
 
 
-class Spelling(NamedTuple):
-    copies: dict[Node, Node]
-    parts: list[tuple[Node, Node]]  # each new node, and the original that it is part of
+def inlined(
+    step: Node | Instruction,
+    operands: tuple[_Value, ...],
+    emit: Callable[[Node | Instruction, tuple[_Value, ...]], _Value],
+) -> _Value:
+    """Call `emit` on `step`, or on each primitive of its body if it is an Inline."""
+    if not isinstance(inline := step.attr, Inline):
+        return emit(step, operands)
+    values = dict(zip(inline.inputs, operands, strict=True))
+    for node in inline.steps:
+        values[node] = inlined(node, tuple([values[source] for source in node.inputs]), emit)
+    return values[inline.result]
 
 
-def spelled_out(nodes: Iterable[Node], replacements: Mapping[Node, Node]) -> Spelling:
-    """Copies of `nodes`, oldest first, over `replacements` and with no Inline left."""
+def inline_all(
+    nodes: Iterable[Node], replacements: Mapping[Node, Node]
+) -> tuple[dict[Node, Node], list[tuple[Node, Node]]]:
+    """Copy topologically sorted `nodes` onto `replacements`, inlining every Inline.
+
+    Returns the copies, and each new node paired with the original that it came from.
+    """
     copies, parts = dict(replacements), []
-    # A gradient's graph repeats the steps of the call that it reads.
-    shared: dict[tuple[Node, tuple[Node, ...]], Node] = {}
 
-    def copy_of(model: Node, inputs: tuple[Node, ...], original: Node) -> Node:
-        if not isinstance(inline := model.attr, Inline):
-            parts.append((copy := model.over(inputs), original))
-            return copy
-        inner = dict(zip(inline.inputs, inputs, strict=True))
-        for step in inline.steps:
-            key = step, tuple(inner[source] for source in step.inputs)
-            if key not in shared:
-                shared[key] = copy_of(*key, original)
-            inner[step] = shared[key]
-        return inner[inline.result]
+    @functools.cache  # A gradient's graph repeats the steps of the call that it reads.
+    def copy_of(step: Node, inputs: tuple[Node, ...]) -> Node:
+        parts.append((copy := step.with_inputs(inputs), original))
+        return copy
 
-    for node in nodes:
-        copies[node] = copy_of(node, tuple(copies[source] for source in node.inputs), node)
-    return Spelling(copies, parts)
+    for original in nodes:
+        copies[original] = inlined(original, tuple([copies[x] for x in original.inputs]), copy_of)
+    return copies, parts

@@ -1,28 +1,36 @@
-"""What each primitive means, in NumPy: the oracle for every kernel and the reference backend."""
+"""The NumPy interpreter: it defines each primitive, and is the oracle for every kernel."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from zyxc.graph.checks import fail
-from zyxc.graph.collectives import Exchange, is_collective
+from zyxc.graph.collectives import CollectiveRun, is_collective
 from zyxc.graph.dtypes import Array, DType, as_dtype, from_bits
 from zyxc.graph.ops import ELEMENTWISE, Op, identity
-from zyxc.graph.program import Instruction, Program
+from zyxc.graph.program import Control, Instruction, Program
 from zyxc.graph.routines import ROUTINES
+from zyxc.interrupts import deliver
+
+Evaluator: TypeAlias = Callable[[Instruction, Sequence[Array]], Array]
 
 
-def interpret(program: Program, inputs: Sequence[Array]) -> list[Array]:
+def interpret(
+    program: Program, inputs: Sequence[Array], evaluator: Evaluator | None = None
+) -> list[Array]:
     """The program's outputs and then its updates, each a contiguous array of its own."""
     if not program.collectives:
-        return _interpret(program, inputs, None)
-    with Exchange(len(program.collectives)) as exchange:
-        return _interpret(program, inputs, exchange)
+        return _interpret(program, inputs, None, evaluator or evaluate)
+    with CollectiveRun(len(program.collectives)) as run:
+        return _interpret(program, inputs, run, evaluator or evaluate)
 
 
-def _interpret(program: Program, inputs: Sequence[Array], exchange: Exchange | None) -> list[Array]:
+def _interpret(
+    program: Program, inputs: Sequence[Array], run: CollectiveRun | None, evaluate: Evaluator
+) -> list[Array]:
     results = program.results
     last_use = {at: len(program.instructions) for at in results}
     for at in reversed(range(len(program.instructions))):
@@ -34,10 +42,10 @@ def _interpret(program: Program, inputs: Sequence[Array], exchange: Exchange | N
         for at, instruction in enumerate(program.instructions):
             if at >= program.input_count and at in last_use:
                 operands = [values[operand] for operand in instruction.operands]
-                if exchange and is_collective(instruction.attr):
+                if run and is_collective(instruction.attr):
                     _run_checks(program, values)
                     values[at] = np.empty(instruction.shape, instruction.dtype.numpy)
-                    exchange.wait(exchange.send(instruction.attr, operands, values[at]))
+                    run.wait(run.send(instruction.attr, operands, values[at]))
                 else:
                     values[at] = evaluate(instruction, operands)
                 for operand in instruction.operands:
@@ -45,11 +53,26 @@ def _interpret(program: Program, inputs: Sequence[Array], exchange: Exchange | N
                         values.pop(operand, None)
     _run_checks(program, values)
     wanted = results[: len(program.outputs) + len(program.updates)]
-    return [np.array(values[at], order="C") for at in wanted]
+    return _unshared([values[at] for at in wanted], inputs)
+
+
+def _unshared(results: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
+    """Copy each result, unless it fills a new block of memory that no other result has."""
+    taken, unshared = {id(_owner(x)) for x in inputs}, []
+    for x in results:
+        owner = _owner(x)
+        is_new = id(owner) not in taken and owner.flags.owndata and owner.nbytes == x.nbytes
+        unshared.append(x if is_new and x.flags.carray else np.array(x, order="C"))
+        taken.add(id(owner))
+    return unshared
+
+
+def _owner(x: Array) -> Array:
+    return x.base if isinstance(x.base, np.ndarray) else x
 
 
 def _run_checks(program: Program, values: dict[int, Array]) -> None:
-    """Those whose values are known by now."""
+    """Run the checks whose operands have been computed so far."""
     for failure, failed, details in program.checks:
         if values.keys() >= {failed, *details} and values[failed]:
             fail(failure, (values[at] for at in details))
@@ -57,7 +80,9 @@ def _run_checks(program: Program, values: dict[int, Array]) -> None:
 
 def evaluate(instruction: Instruction, operands: Sequence[Array]) -> Array:
     """The value of one instruction. It may be a view of an operand."""
-    op, _, shape, dtype, _ = instruction
+    op, _, shape, dtype, attr = instruction
+    if op is Op.CONTROL:
+        return run_control(attr, operands, evaluate)
     if 0 in shape:
         return np.empty(shape, dtype.numpy)
     if op in _COMPUTED_WIDE:
@@ -67,6 +92,32 @@ def evaluate(instruction: Instruction, operands: Sequence[Array]) -> Array:
     else:
         result = _STRUCTURED[op](instruction, *operands)
     return np.asarray(result).astype(dtype.numpy, copy=False)
+
+
+def run_control(control: Control, operands: Sequence[Array], evaluator: Evaluator) -> Array:
+    """An array of objects, which holds the results."""
+    results, count = np.empty(len(control.result_types), object), control.carry_count
+    if control.kind == "cond":
+        values = interpret(control.bodies[0 if operands[0] else 1], operands, evaluator)
+    else:
+        (body,), carries, rest = control.bodies, list(operands[:count]), operands[count:]
+        sequences, constants = rest[: control.sequence_count], rest[control.sequence_count :]
+        stacks = [np.empty(shape, dtype.numpy) for shape, dtype in control.result_types[count:]]
+        steps: Iterable[int] = range(control.length)[:: -1 if control.reverse else 1]
+        if control.kind == "while":
+            steps = itertools.takewhile(lambda _: carries[0], itertools.count())
+        for step in steps:
+            deliver()
+            values = interpret(
+                body, [*carries, *(x[step, ...] for x in sequences), *constants], evaluator
+            )
+            carries = values[len(stacks) :]
+            for stack, value in zip(stacks, values, strict=False):
+                stack[step] = value
+        values = [*carries, *stacks]
+    for at, value in enumerate(values):
+        results[at] = value
+    return results
 
 
 def _in_double(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -120,7 +171,7 @@ def _window(instruction: Instruction, x: Array) -> Array:
     return windows[_along(axis, 0, instruction.shape[axis], step)][..., ::dilation]
 
 
-_COMBINE: dict[Op, np.ufunc] = {
+COMBINE: dict[Op, np.ufunc] = {
     Op.ADD: np.add,
     Op.MUL: np.multiply,
     Op.MAX: np.maximum,
@@ -128,7 +179,7 @@ _COMBINE: dict[Op, np.ufunc] = {
 }
 
 
-def _running_type(combine: Op, x: Array) -> np.dtype[Any]:
+def _sum_dtype(combine: Op, x: Array) -> np.dtype[Any]:
     """Sums run in double, so that the oracle does not depend on their order."""
     return np.dtype(np.float64) if combine is Op.ADD and x.dtype.kind == "f" else x.dtype
 
@@ -136,64 +187,60 @@ def _running_type(combine: Op, x: Array) -> np.dtype[Any]:
 def _reduce(instruction: Instruction, x: Array) -> Any:
     combine, axes = instruction.attr
     start = identity(combine, instruction.dtype)
-    return _COMBINE[combine].reduce(x, axis=axes, dtype=_running_type(combine, x), initial=start)
+    return COMBINE[combine].reduce(x, axis=axes, dtype=_sum_dtype(combine, x), initial=start)
 
 
 def _scan(instruction: Instruction, x: Array) -> Array:
     combine, axis = instruction.attr
-    running = _COMBINE[combine].accumulate(x, axis=axis, dtype=_running_type(combine, x))
+    running = COMBINE[combine].accumulate(x, axis=axis, dtype=_sum_dtype(combine, x))
     return running + 0 if combine is Op.ADD else running
 
 
 def _contract(instruction: Instruction, left: Array, right: Array) -> Array:
     left_labels, right_labels = instruction.attr
     sizes = dict(zip(left_labels + right_labels, left.shape + right.shape, strict=True))
-    summed = [label for label in left_labels if label < 0]
-    batch = [label for label in left_labels if label >= 0 and label in right_labels]
-    rows = [label for label in left_labels if label not in right_labels]
-    columns = [label for label in right_labels if label not in left_labels]
+    k = [label for label in left_labels if label < 0]
+    batch, (m, n) = instruction.attr.batch, instruction.attr.free
 
     def grouped(x: Array, labels: tuple[int, ...], *groups: list[int]) -> Array:
         order = [labels.index(label) for group in groups for label in group]
         return x.transpose(order).reshape([math.prod(map(sizes.__getitem__, g)) for g in groups])
 
-    product = grouped(left, left_labels, batch, rows, summed) @ grouped(
-        right, right_labels, batch, summed, columns
-    )
-    produced = batch + rows + columns
+    product = grouped(left, left_labels, batch, m, k) @ grouped(right, right_labels, batch, k, n)
+    produced = batch + m + n
     ungrouped: Array = (product + 0).reshape([sizes[label] for label in produced])
     return np.transpose(ungrouped, np.argsort(produced).tolist())
 
 
-def _clamped(indices: Array, size: int) -> Array:
+def clamped(indices: Array, size: int) -> Array:
     return np.asarray(np.clip(indices, 0, size - 1), np.int64)
 
 
-_MOST_INDEXED_AXES = 32
+_MAX_INDEXED_AXES = 32
 
 
-def _around(axis: int, x: Array) -> Array:
+def _as_3d(axis: int, x: Array) -> Array:
     """`x` on three axes, since NumPy's indexing fails or crashes on many."""
     return x.reshape(math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
 
 
 def _gather(instruction: Instruction, table: Array, indices: Array) -> Array:
     axis = instruction.attr
-    indices = _clamped(indices, table.shape[axis])
-    if table.ndim > _MOST_INDEXED_AXES:  # Merging axes would store a table that is broadcast.
-        table, indices, axis = _around(axis, table), _around(axis, indices), 1
+    indices = clamped(indices, table.shape[axis])
+    if table.ndim > _MAX_INDEXED_AXES:  # Merging axes would store a table that is broadcast.
+        table, indices, axis = _as_3d(axis, table), _as_3d(axis, indices), 1
     return np.take_along_axis(table, indices, axis).reshape(instruction.shape)
 
 
 def _scatter(instruction: Instruction, base: Array, indices: Array, updates: Array) -> Array:
     combine, axis = instruction.attr
-    result, indices, updates = (_around(axis, x) for x in (base.copy(), indices, updates))
+    result, indices, updates = (_as_3d(axis, x) for x in (base.copy(), indices, updates))
     where: list[Array] = list(np.indices(indices.shape, sparse=True))
-    where[1] = _clamped(indices, base.shape[axis])
+    where[1] = clamped(indices, base.shape[axis])
     if combine is None:
         result[tuple(where)] = updates
     else:
-        _COMBINE[combine].at(result, tuple(where), updates)
+        COMBINE[combine].at(result, tuple(where), updates)
     return result.reshape(base.shape)
 
 
@@ -230,6 +277,7 @@ _ROUNDED_ONCE: dict[Op, Callable[..., Any]] = {
 
 _FUNCTIONS: dict[Op, Callable[..., Any]] = {
     **{op: _in_double(function) for op, function in _ROUNDED_ONCE.items()},
+    Op.BARRIER: lambda x: x,
     Op.NEG: np.negative,
     Op.ABS: np.abs,
     Op.SQRT: np.sqrt,
@@ -274,6 +322,7 @@ _STRUCTURED: dict[Op, Callable[..., Any]] = {
     Op.GATHER: _gather,
     Op.SCATTER: _scatter,
     Op.CALL: _call,
+    Op.RESULT: lambda at, results: results[at.attr],
 }
 
 # F16 and BF16 operands of these are widened to F32, and the result is rounded once.
@@ -285,4 +334,4 @@ _COMPUTED_WIDE = (ELEMENTWISE - {Op.BITCAST}) | {
     Op.CALL,
 }
 
-INTERPRETED = frozenset(_FUNCTIONS) | frozenset(_STRUCTURED)
+INTERPRETED = frozenset({*_FUNCTIONS, *_STRUCTURED, Op.CONTROL})

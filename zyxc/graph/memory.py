@@ -1,4 +1,4 @@
-"""Memory for values: the host's, and what is known here of a device's."""
+"""Host memory allocation, and the base class of arrays that are stored in another way."""
 
 import abc
 import collections
@@ -16,11 +16,11 @@ from zyxc.graph.node import Shape
 
 CACHE_LINE = 64
 _WORTH_ALIGNING = 2048
-_BLOCKS_KEPT = 3  # A loop holds a step's inputs and outputs, and often the step's before.
+_BLOCKS_KEPT = 3  # A loop holds a step's inputs and outputs, and often the previous step's.
 
 
 class Resident(abc.ABC):
-    """An array in a device's memory. `np.asarray` fetches a copy of it."""
+    """An array in a device's memory, or in another form. `np.asarray` fetches a copy of it."""
 
     def __init__(self, shape: Shape, dtype: DType) -> None:
         self.shape, self.dtype = shape, dtype.numpy
@@ -51,9 +51,9 @@ def _aligned_block(nbytes: int) -> tuple[Array, int]:
 
 
 def allocator(shape: Shape, dtype: DType) -> Callable[[], Array]:
-    """`allocate` for one form. It reuses memory that nothing refers to any more.
+    """`allocate` for one shape and dtype, which reuses blocks that are no longer referenced.
 
-    The system's allocator would give large blocks back, and each page would then fault again.
+    The system's allocator would unmap large blocks, and each page would then fault again.
     """
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _WORTH_ALIGNING:
@@ -61,7 +61,7 @@ def allocator(shape: Shape, dtype: DType) -> Callable[[], Array]:
     recent = collections.deque[tuple[Array, int]](maxlen=_BLOCKS_KEPT)
 
     def allocate_again() -> Array:
-        block = next((block for block in recent if _holders(block) == _UNUSED), None)
+        block = next((block for block in recent if _refcount(block) == _UNUSED), None)
         if block is None:
             recent.append(block := _aligned_block(nbytes))
         return np.ndarray(shape, dtype.numpy, *block)
@@ -69,12 +69,12 @@ def allocator(shape: Shape, dtype: DType) -> Callable[[], Array]:
     return allocate_again
 
 
-def _holders(block: tuple[Array, int]) -> int:
+def _refcount(block: tuple[Array, int]) -> int:
     """Every array or view that is made from a block refers to it."""
     return sys.getrefcount(block[0])
 
 
-_UNUSED = _holders((np.empty(0), 0))
+_UNUSED = _refcount((np.empty(0), 0))
 
 
 def copied(array: Array, dtype: DType) -> Array:

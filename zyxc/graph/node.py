@@ -1,17 +1,19 @@
-"""Nodes of the tensor graph, and the ways to walk them."""
+"""Nodes of the tensor graph, their types, and graph traversal."""
 
 from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph.dtypes import DType, Scalar, to_bits
-from zyxc.graph.limits import MOST_AXES, MOST_BYTES, require_form
+from zyxc.graph.limits import MAX_AXES, MAX_BYTES, require_valid_type
 from zyxc.graph.ops import BITWISE, COMPARISONS, FLOAT_ONLY, Op
+from zyxc.graph.sizes.symbols import Real, Size, most
 
 if TYPE_CHECKING:
     from zyxc.graph.memory import Contents
@@ -19,13 +21,22 @@ if TYPE_CHECKING:
 Shape: TypeAlias = tuple[int, ...]
 
 next_serial = itertools.count().__next__
-_PENDING_CEILING = 1 << 30
-_SURELY_FITS = MOST_BYTES // max(dtype.itemsize for dtype in DType)
-_BOOL_OPS = COMPARISONS | {Op.AND, Op.OR, Op.XOR, Op.MAX, Op.MIN}
+_MAX_PENDING = 1 << 30
+_MAX_SAFE_ELEMENTS = MAX_BYTES // max(dtype.itemsize for dtype in DType)
+_BOOL_OPS = COMPARISONS | {Op.AND, Op.OR, Op.XOR, Op.MAX, Op.MIN, Op.BARRIER}
+
+
+class TensorType(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Node:
-    """One value of a computation. What it means never changes; it may come to cache that value.
+    """One value of a computation. It is immutable, except that it may cache that value.
 
     Nodes compare by identity, so that two equal computations stay two gradient sources. Operators
     are strict: operands share a shape and a dtype, and a Python scalar takes on the other side's.
@@ -47,8 +58,9 @@ class Node:
     def __init__(
         self, op: Op, inputs: tuple[Node, ...], shape: Shape, dtype: DType, attr: Any = None
     ) -> None:
-        if len(shape) > MOST_AXES or not 0 < math.prod(shape) <= _SURELY_FITS:
-            require_form(shape, dtype)
+        size = math.prod(shape)
+        if type(size) is not int or len(shape) > MAX_AXES or not 0 < size <= _MAX_SAFE_ELEMENTS:
+            require_valid_type(tuple(map(most, shape)), dtype)
         self.op = op
         self.inputs = inputs
         self.shape = shape
@@ -59,16 +71,17 @@ class Node:
         # Inputs exist before their users, so sorting by serial is a topological order.
         self.serial: int = next_serial()
         device: str | None = None
-        pending = 1
+        pending: float = 1
         for source in inputs:
             pending += source.pending
             device = device or source.device
         self.device: str | None = device
-        # An upper bound on the work and memory that this node keeps waiting.
-        self.pending: int = pending if pending < _PENDING_CEILING else _PENDING_CEILING
+        # An upper bound on the unevaluated work and the memory that this node keeps alive.
+        # It is -inf if the node depends on a placeholder, and so cannot be evaluated.
+        self.pending: float = pending if pending < _MAX_PENDING else _MAX_PENDING
 
     def __repr__(self) -> str:
-        return f"<{self.op.name} {form(self.shape, self.dtype)}>"
+        return f"<{self.op.name} {type_text(self.shape, self.dtype)}>"
 
     @property
     def size(self) -> int:
@@ -78,7 +91,7 @@ class Node:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
-    def over(self, inputs: tuple[Node, ...]) -> Node:
+    def with_inputs(self, inputs: tuple[Node, ...]) -> Node:
         """The same operation on other inputs of the same shapes and dtypes."""
         return Node(self.op, inputs, self.shape, self.dtype, self.attr)
 
@@ -98,7 +111,7 @@ class Node:
         if other is None:
             return Node(op, (self,), self.shape, dtype)
         right = self.like(other)
-        require_alike(op.name.lower(), self, right)
+        require_same_type(op.name.lower(), self, right)
         return Node(op, (self, right), self.shape, DType.Bool if op in COMPARISONS else dtype)
 
     def __neg__(self) -> Node:
@@ -151,15 +164,29 @@ class Node:
 
 
 def constant(value: Scalar, shape: Shape, dtype: DType) -> Node:
+    if isinstance(value, Size | Real):
+        scalar = _varying(value, dtype if dtype is DType.F64 else DType.F32)
+        scalar = Node(Op.CAST, (scalar,), (), dtype) if scalar.dtype is not dtype else scalar
+        ones = Node(Op.RESHAPE, (scalar,), (1,) * len(shape), dtype)
+        return Node(Op.EXPAND, (ones,), shape, dtype) if shape else scalar
     return Node(Op.CONSTANT, (), shape, dtype, to_bits(value, dtype))
 
 
-def form(shape: Shape, dtype: DType) -> str:
+def _varying(value: Any, real: DType) -> Node:
+    if isinstance(value, Size):
+        return Node(Op.CONSTANT, (), (), DType.I64, +value)
+    left, right = (constant(each, (), real) for each in value.operands)
+    return (
+        left.apply(Op.POW, right) if value.op is operator.pow else cast(Node, value.op(left, right))
+    )
+
+
+def type_text(shape: Shape, dtype: DType) -> str:
     """A shape and dtype as messages and listings write them: `F32[64, 10]`."""
     return f"{dtype}[{', '.join(map(str, shape))}]"
 
 
-def require_alike(name: str, left: Node, right: Node) -> None:
+def require_same_type(name: str, left: Node, right: Node) -> None:
     if left.shape != right.shape:
         raise ShapeError(f"{name} needs equal shapes, got {left.shape} and {right.shape}")
     if left.dtype is not right.dtype:
@@ -167,7 +194,7 @@ def require_alike(name: str, left: Node, right: Node) -> None:
 
 
 def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
-    """`roots` and all that they depend on, oldest first, not looking behind a `stop` node."""
+    """`roots` and all that they depend on, in topological order, not going past a `stop` node."""
     seen = set(roots)
     waiting = list(seen)
     for node in waiting:
@@ -176,18 +203,18 @@ def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None)
                 if source not in seen:
                     seen.add(source)
                     waiting.append(source)
-    return by_age(waiting)
+    return topological_order(waiting)
 
 
-def by_age(nodes: Iterable[Node]) -> list[Node]:
+def topological_order(nodes: Iterable[Node]) -> list[Node]:
     return sorted(nodes, key=attrgetter("serial"))
 
 
 def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:
-    """Copies of `roots` that read each replacement where the originals read its key."""
+    """Copies of `roots` in which each key of `replacements` is replaced by its value."""
     roots = list(roots)
     copies = dict(replacements)
     for node in ancestors(roots, replacements.__contains__):
         if node not in copies:
-            copies[node] = node.over(tuple(copies[source] for source in node.inputs))
+            copies[node] = node.with_inputs(tuple(copies[source] for source in node.inputs))
     return [copies[root] for root in roots]

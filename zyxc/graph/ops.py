@@ -1,7 +1,11 @@
-"""The primitives. Everything that a Tensor can do is composed from these."""
+"""The primitive ops and their attributes. Every Tensor op is composed from these."""
+
+from __future__ import annotations
 
 import enum
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from zyxc.graph.dtypes import DType, Scalar
 
@@ -15,6 +19,7 @@ class Op(enum.Enum):
     IOTA = enum.auto()  # ; the axis along which it counts
 
     # Elementwise. Operands have the result's shape and share one dtype.
+    BARRIER = enum.auto()  # its operand, but no rule or CSE takes the two for equal
     NEG = enum.auto()
     ABS = enum.auto()
     SQRT = enum.auto()
@@ -65,7 +70,7 @@ class Op(enum.Enum):
     CAST = enum.auto()  # floats go to narrow integers by way of I64
     BITCAST = enum.auto()  # between numeric types of one size
 
-    # Views. The node's own shape says the rest.
+    # Views. What the attribute does not say follows from the node's shape.
     RESHAPE = enum.auto()
     EXPAND = enum.auto()  # repeats axes of size one
     PERMUTE = enum.auto()  # ; the source axis of each result axis
@@ -80,11 +85,15 @@ class Op(enum.Enum):
     GATHER = enum.auto()  # table, indices; the axis. Indices are clamped into range
     SCATTER = enum.auto()  # base, indices, updates; Scatter. Indices are clamped into range
     CALL = enum.auto()  # any inputs; Call, or outside programs `inline.Inline`
+    CONTROL = enum.auto()  # a loop or a branch; `program.Control`, or while tracing `control.Body`
+    RESULT = enum.auto()  # a CONTROL node; the position among its results
 
-    # Markers. Each has the value of its first input, and none reaches a program.
+    # Markers, for tracing only. Each has the value of its first input, and none reaches a Program.
     ALIAS = enum.auto()
     DETACH = enum.auto()
     CUSTOM_GRADIENT = enum.auto()  # value, sources...; the rule
+    CALL_SITE = enum.auto()  # a result of a pattern's handle, the call's inputs...; CallResult
+    CHECKPOINT = enum.auto()  # value, the nodes that its gradient computes it again from...
     CHECK = enum.auto()  # value, Bool scalar "failed", scalar details...; Failure
 
     __hash__ = object.__hash__
@@ -116,14 +125,14 @@ class Window(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """Folds the ascending `axes` away with ADD, MUL, MAX or MIN."""
+    """Reduces the `axes`, which are in ascending order, with ADD, MUL, MAX or MIN."""
 
     combine: Op
     axes: tuple[int, ...]
 
 
 class Scan(NamedTuple):
-    """The running ADD, MUL, MAX or MIN along `axis`, each element included."""
+    """An inclusive scan along `axis` with ADD, MUL, MAX or MIN."""
 
     combine: Op
     axis: int
@@ -139,9 +148,38 @@ class Contraction(NamedTuple):
     left: tuple[int, ...]
     right: tuple[int, ...]
 
+    @classmethod
+    def of(
+        cls, left: Sequence[object], right: Sequence[object], result: Sequence[object]
+    ) -> Contraction:
+        """From an einsum's labels, which may be anything hashable."""
+        summed = [label for label in left if label not in result]
+        numbers = {label: axis for axis, label in enumerate(result)}
+        numbers |= {label: -1 - order for order, label in enumerate(summed)}
+        return cls(tuple(numbers[x] for x in left), tuple(numbers[x] for x in right))
+
+    @property
+    def batch(self) -> list[int]:
+        """The result's axes that both operands have."""
+        return [label for label in self.left if label >= 0 and label in self.right]
+
+    @property
+    def free(self) -> tuple[list[int], list[int]]:
+        """The result's axes that only the left operand has, and those that only the right has."""
+        left, right = self
+        return [x for x in left if x not in right], [x for x in right if x not in left]
+
+    def free_sizes(self, result: Sequence[int]) -> list[int]:
+        """M and N of the matmul that computes this, given the shape of the `result`."""
+        return [math.prod(result[axis] for axis in axes) for axes in self.free]
+
+    def summed_size(self, left: Sequence[int]) -> int:
+        """K of that matmul, given the shape of the `left` operand."""
+        return math.prod(size for label, size in zip(self.left, left, strict=True) if label < 0)
+
 
 class Scatter(NamedTuple):
-    """Updates land in order along `axis`, combined with ADD, MAX or MIN, or replacing if None."""
+    """Updates apply in order along `axis`, combined with ADD, MAX or MIN, or replacing if None."""
 
     combine: Op | None
     axis: int
@@ -152,6 +190,22 @@ class Call(NamedTuple):
 
     routine: str
     parameters: tuple[int, ...]
+
+
+class Callee(NamedTuple):
+    """A pattern whose handle was called, and the scalars that it was given."""
+
+    pattern: str
+    digest: str  # of its reference at this call, since another pattern may take the name later
+    scalars: tuple[float, ...]
+    is_forced: bool
+
+
+class CallResult(NamedTuple):
+    callee: Callee
+    position: int  # among the reference's outputs
+    # For `vmap`: (size, inputs, which are mapped) -> by position, the results that one call gives
+    batched: Callable[..., Mapping[int, Any]]
 
 
 class Failure(NamedTuple):
@@ -166,15 +220,29 @@ def _span(first: Op, last: Op) -> frozenset[Op]:
 
 
 LEAVES = _span(Op.DATA, Op.IOTA)
-ELEMENTWISE = _span(Op.NEG, Op.BITCAST)
+ELEMENTWISE = _span(Op.BARRIER, Op.BITCAST)
 TRANSCENDENTAL = _span(Op.EXP, Op.ATAN2)
 FLOAT_ONLY = _span(Op.SQRT, Op.ATAN2)
-UNARY = _span(Op.NEG, Op.ERFC)
+UNARY = _span(Op.BARRIER, Op.ERFC)
 BINARY = _span(Op.POW, Op.NE)
 BITWISE = _span(Op.AND, Op.SHR)
 COMPARISONS = _span(Op.LT, Op.NE)
 VIEWS = _span(Op.RESHAPE, Op.CONCAT)
+OPAQUE = _span(Op.CALL, Op.RESULT)  # No rule looks into these, and no kernel computes them.
 MARKERS = _span(Op.ALIAS, Op.CHECK)
+
+
+class OpCost(NamedTuple):
+    weight: int  # in simple operations, where the device is not known
+    vector_cycles: float | None  # on a CPU; None if it takes a call to libm for each lane
+
+
+SLOW_OPS = {
+    Op.DIV: OpCost(4, 4.0),
+    Op.SQRT: OpCost(4, 5.0),
+    Op.REM: OpCost(4, None),
+    **dict.fromkeys(TRANSCENDENTAL, OpCost(12, None)),
+}
 
 
 def identity(combine: Op, dtype: DType) -> Scalar:

@@ -1,7 +1,7 @@
-"""Steps that run on the host through NumPy, because no loop nest expresses them well.
+"""Host routines: ops that run through NumPy, because no loop nest expresses them well.
 
-A routine takes its input arrays and then its integer parameters, and returns one array. It reports
-bad values in its result, for a check to raise on, and never raises itself.
+A routine takes its input arrays and then its integer parameters, and returns one array. It never
+raises: it reports bad values in its result, for a check to raise on.
 """
 
 import bisect
@@ -13,7 +13,7 @@ import numpy as np
 
 from zyxc.graph.dtypes import Array
 
-Routine: TypeAlias = Callable[..., Array]
+HostRoutine: TypeAlias = Callable[..., Array]
 
 
 def _argsort(values: Array, axis: int) -> Array:
@@ -22,7 +22,7 @@ def _argsort(values: Array, axis: int) -> Array:
     return np.argsort(lines, axis=1, kind="stable").reshape(values.shape)
 
 
-def _fourier(name: str) -> Routine:
+def _fourier(name: str) -> HostRoutine:
     """A function of `np.fft`, for arrays (..., samples, 2) of real and imaginary parts."""
 
     def routine(pairs: Array) -> Array:
@@ -34,8 +34,8 @@ def _fourier(name: str) -> Routine:
     return routine
 
 
-def _batched(compute: Routine, on_failure: Routine | None = None) -> Routine:
-    """`compute` on a batch of matrices, with `on_failure` standing in for each that LAPACK refuses.
+def _batched(compute: HostRoutine, on_failure: HostRoutine | None = None) -> HostRoutine:
+    """`compute` on a batch of matrices, and `on_failure` on each one that LAPACK rejects.
 
     NumPy fails a whole batch for one bad matrix, so the matrices are then taken one by one.
     """
@@ -89,7 +89,7 @@ def _cofactors(matrices: Array) -> Array:
 
 
 def _singular_cofactors(matrix: Array) -> Array:
-    """By way of the singular values, each replaced by the product of the others."""
+    """`_cofactors` by SVD, with each singular value replaced by the product of the others."""
     if not np.isfinite(matrix).all():
         return np.full_like(matrix, np.nan)
     left, values, right = np.linalg.svd(matrix)
@@ -118,7 +118,7 @@ def _failed_eigh(matrix: Array) -> Array:
     return np.full((len(matrix) + 1, len(matrix)), np.nan, matrix.dtype)
 
 
-ROUTINES: dict[str, Routine] = {
+ROUTINES: dict[str, HostRoutine] = {
     "argsort": _argsort,
     "cholesky": _batched(np.linalg.cholesky, _failed_cholesky),
     "cofactors": _batched(_cofactors, _singular_cofactors),

@@ -1,7 +1,5 @@
 """Loading a frozen tape from the file that `FrozenTape.save` wrote."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Sequence
@@ -11,44 +9,63 @@ from typing import NoReturn
 
 from zyxc.autotune_db.encoding import decoded
 from zyxc.backends.devices import canonical_device, canonical_or_auto
-from zyxc.errors import BackendError, FormatError, TapeError, ZyxcWarning
+from zyxc.errors import BackendError, DistributedError, FormatError, TapeError, ZyxcWarning
 from zyxc.graph import build
-from zyxc.graph.gradients import with_gradient
 from zyxc.graph.node import Node, constant
 from zyxc.graph.ops import Op
 from zyxc.graph.program import Program
+from zyxc.graph.transforms.gradients import with_gradient
 from zyxc.plan import Options
-from zyxc.plan.planner import disableable
-from zyxc.plan.precedents import adopt
-from zyxc.plan.store import effort_of
-from zyxc.tensor import tapefile
-from zyxc.tensor.frozen import FrozenTape
+from zyxc.plan.cache.search_records import import_records
+from zyxc.plan.cache.store import effort_of
+from zyxc.plan.planner import disableable_names
+from zyxc.ranks.world import peers
 from zyxc.tensor.handle import view_of
-from zyxc.tensor.recording import Cell
-from zyxc.tensor.trace import Trace
+from zyxc.tensor.tracing import tapefile
+from zyxc.tensor.tracing.frozen import FrozenTape
+from zyxc.tensor.tracing.recording import Cell
+from zyxc.tensor.tracing.trace import Trace
 
 
 def load(
-    path: str | os.PathLike[str], *, device: str | None = None, tune: float | None = None
+    path: str | os.PathLike[str],
+    *,
+    device: str | None = None,
+    tune: float | None = None,
+    math: str | None = None,
+    memory: int | None = None,
 ) -> FrozenTape:
     """A saved tape, ready to carry on from the state that it had. That state is its own.
 
     On the kind of machine that saved it, it gets its plan back with no trials, unless `tune` asks
     for a longer search than it has had. Anywhere else it is planned as `freeze` would plan it.
+    `math` and `memory` are by default those that it was saved with.
     """
     try:
         contents = tapefile.read(Path(path))
         records = list(map(decoded, contents.records))
     except FormatError as error:
         raise FormatError(f"cannot load {os.fspath(path)}: {error}") from None
+    if contents.assumes_one_rank and peers():
+        raise DistributedError(
+            f"cannot load {os.fspath(path)} in a job: it was saved by a single process, so its "
+            "all_reduce exchanges nothing; freeze and save it under mpiexec"
+        )
     device = device or _if_present(contents.device)
-    options = Options.resolve(device=device, tune=tune)
-    effort = adopt(records, contents.program, options)
+    math = contents.math if math is None else math
+    memory = contents.memory if memory is None else memory
+    options = Options.resolve(device=device, tune=tune, math=math, memory=memory)
+    effort = import_records(records, contents.program, options)
     if tune is None and effort is not None and effort < effort_of(options):
         tune = effort
     # A rule or pattern that this process does not have is left out anyway.
-    disable = disableable().intersection(contents.disable)
-    return FrozenTape(_trace_of(contents), device, tune=tune, disable=disable)
+    disable = disableable_names().intersection(contents.disable)
+    # The products are rounded already, but the precision also decides which instructions may run.
+    precision = contents.precision.lower() if contents.precision else None
+    trace = _trace_of(contents)
+    return FrozenTape(
+        trace, device, tune=tune, disable=disable, precision=precision, math=math, memory=memory
+    )
 
 
 def _if_present(device: str | None) -> str | None:
@@ -86,19 +103,21 @@ def _trace_of(contents: tapefile.Contents) -> Trace:
         state=cells[: len(program.updates)],
         held=cells[len(program.updates) :],
         written=[_as_state(constant(0, node.shape, node.dtype)) for node in written],
-        restarted=[],
-        looked_at=[],
+        local_state=[],
+        read_by_python=[],
         device=None,
         collectives=[nodes[at] for at in program.collectives],
         saved=program,
+        guards=program.guards,
         may_skip=contents.may_skip,
+        assumes_one_rank=contents.assumes_one_rank,
     )
 
 
 def _as_state(node: Node) -> Cell:
     """A tape that is open during the load must not take the tensor for one of its own."""
     cell = view_of(node)
-    cell._born = -1
+    cell._created_at = -1
     return cell
 
 

@@ -1,41 +1,78 @@
-"""The generated kernel for a piece of the graph, under any schedule."""
+"""Kernel generators. One lowers a fused op, picks its templates and applies a schedule."""
 
-from zyxc.graph.dtypes import DType
-from zyxc.kernel.computation import Computation
-from zyxc.kernel.contraction import Contraction, roles_of
-from zyxc.kernel.gpu.choice import gpu_template
-from zyxc.kernel.gpu.target import GpuTarget
-from zyxc.kernel.loops import LoopKernel
-from zyxc.kernel.lowering import Piece, lower
-from zyxc.kernel.rows import Rows
-from zyxc.kernel.target import Target
-from zyxc.kernel.template import Built, Schedule, Template
+import abc
+import functools
+from typing import NamedTuple
+
+from zyxc.kernel.ir.loops import LoopKernel
+from zyxc.kernel.lower.fused_op import FusedOp, Lowered, arguments_of
+from zyxc.kernel.lower.trimming import bind_computed
+from zyxc.kernel.template import LoopModule, Schedule, Template
 
 
-class Generator:
-    """A schedule applies to the piece's last computation. Any before it only set the scene."""
+class Allowed(NamedTuple):
+    """What a freeze lets its generators do."""
 
-    def __init__(self, piece: Piece, target: Target | GpuTarget) -> None:
-        if isinstance(target, GpuTarget):
-            running_sums = DType.F64 if target.has_f64 else DType.F32
-            self.lowered = lower(piece, running_sums, target.arguments)
-        else:
-            self.lowered = lower(piece)
-        *self._before, self.template = (_template(c, target) for c in self.lowered.computations)
+    disable: frozenset[str] = frozenset()
+    is_fast: bool = False  # in math
+    has_low_precision: bool = False
+    may_flush_bf16: bool = True
+
+
+class Unsupported(Exception):
+    """A generator cannot write this fused op. Its text, if any, names what it cannot take."""
+
+
+class Generator(abc.ABC):
+    """One way to write a fused op's kernel. It lowers nothing until it is asked for something."""
+
+    name = ""  # for `disable`, unless it is the backend's first
+    is_library = False
+
+    def __init__(self, fused_op: FusedOp) -> None:
+        self.fused_op = fused_op
+
+    @abc.abstractmethod
+    def _lower(self) -> Lowered:
+        """For a fused op that is not tiled."""
+
+    @abc.abstractmethod
+    def _templates(self) -> list[Template]:
+        """In the order that they run. A schedule is the last one's; others get their defaults."""
+
+    @functools.cached_property
+    def lowered(self) -> Lowered:
+        return Lowered(arguments_of(self.fused_op), ()) if self.fused_op.is_tiled else self._lower()
+
+    @functools.cached_property
+    def templates(self) -> list[Template]:
+        return self._templates()
+
+    @property
+    def template(self) -> Template:
+        return self.templates[-1]
+
+    @functools.cached_property
+    def obstacle(self) -> str | None:
+        """What it cannot take, or None if it can write the kernel."""
+        try:
+            return None if self.template.default_schedules else ""
+        except Unsupported as error:
+            return str(error)
+
+    @property
+    def is_applicable(self) -> bool:
+        return self.obstacle is None
 
     def seconds(self, schedule: Schedule) -> float:
-        before = sum(template.seconds(template.default) for template in self._before)
+        before = sum(template.seconds(template.default) for template in self.templates[:-1])
         return before + self.template.seconds(schedule)
 
     def kernel(self, schedule: Schedule) -> LoopKernel:
-        built = Built()
-        for template in self._before:
-            template.build(template.default, built)
-        self.template.build(schedule, built)
-        return LoopKernel((*self.lowered.arguments, *built.workspaces), tuple(built.functions))
-
-
-def _template(computation: Computation, target: Target | GpuTarget) -> Template:
-    if isinstance(target, GpuTarget):
-        return gpu_template(computation, target)
-    return (Contraction if roles_of(computation) else Rows)(computation, target)
+        module = LoopModule()
+        for template in self.templates[:-1]:
+            template.build_default(module)
+        self.template.build(schedule, module)
+        for function in dict.fromkeys(module.functions) if self.fused_op.program.sizes else ():
+            bind_computed(function)
+        return LoopKernel((*self.lowered.arguments, *module.workspaces), tuple(module.functions))

@@ -68,7 +68,7 @@ class MultiheadAttention(Module):
         """The output and the attention weights. `is_causal` needs no `attn_mask` beside it."""
         self._require_inputs(query, key, value)
         q, k, v = map(self._batch_first, self._projections(query, key, value))
-        batch, targets, sources = len(q), q.shape[1], k.shape[1]
+        batch, targets, sources = q.shape[0], q.shape[1], k.shape[1]
         if query.ndim == 2 and key_padding_mask is not None:
             key_padding_mask = key_padding_mask.unsqueeze(0)
         masks = self._masks(attn_mask, key_padding_mask, batch, targets, sources, q.dtype)
@@ -133,7 +133,7 @@ class MultiheadAttention(Module):
     def _extended(self, x: Tensor, learned: Tensor | None) -> Tensor:
         """Keys or values, then the learned one and the zero one if the layer has those."""
         if learned is not None:
-            x = Tensor.cat([x, learned.expand(len(x), 1, self.embed_dim)], 1)
+            x = Tensor.cat([x, learned.expand(x.shape[0], 1, self.embed_dim)], 1)
         return x.pad((0, 0, 0, 1)) if self.add_zero_attn else x
 
     def _masks(

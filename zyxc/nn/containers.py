@@ -1,13 +1,12 @@
 """Modules that only hold other modules."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from zyxc.errors import DTypeError
 from zyxc.nn.module import Module
+from zyxc.tensor.tracing.recording import note_iteration
 
 
 class _Container(Module):
@@ -27,11 +26,18 @@ class _Container(Module):
             )
         self._items[name] = module
 
+    def _all(self) -> dict[str, Any]:
+        """The items, for a use that one more of them would change."""
+        note_iteration(self._items)
+        return self._items
+
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self._all())
 
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("_items", ()):
+            if "_items" in vars(self) and not name.startswith("_"):
+                self._all()  # What `hasattr` finds depends on the items.
             raise AttributeError(f"{type(self).__name__} has no attribute or item {name!r}")
         return self._items[name]
 
@@ -65,7 +71,7 @@ class ModuleList(_Container):
     __iadd__ = extend
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._items.values())
+        return iter(self._all().values())
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
@@ -76,9 +82,10 @@ class ModuleList(_Container):
         self._put(self._name_at(index), module)
 
     def _name_at(self, index: int) -> str:
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"index {index} is outside a {type(self).__name__} of {len(self)}")
-        return list(self._items)[index]
+        names = list(self._all() if index < 0 else self._items)
+        if not -len(names) <= index < len(names):
+            raise IndexError(f"index {index} is outside a {type(self).__name__} of {len(names)}")
+        return names[index]
 
 
 class Sequential(ModuleList):
@@ -97,7 +104,7 @@ class Sequential(ModuleList):
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return Sequential(dict(list(self._items.items())[index]))
+            return Sequential(dict(list(self._all().items())[index]))
         return super().__getitem__(index)
 
 
@@ -113,16 +120,16 @@ class ModuleDict(_Container):
             self._put(name, module)
 
     def keys(self) -> Iterable[str]:
-        return self._items.keys()
+        return self._all().keys()
 
     def values(self) -> Iterable[Any]:
-        return self._items.values()
+        return self._all().values()
 
     def items(self) -> Iterable[tuple[str, Any]]:
-        return self._items.items()
+        return self._all().items()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._items)
+        return iter(self._all())
 
     def __getitem__(self, name: str) -> Any:
         return self._items[name]

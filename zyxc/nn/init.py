@@ -4,10 +4,11 @@ import math
 from statistics import NormalDist
 
 from zyxc.errors import DTypeError, SettingError, ShapeError
+from zyxc.graph.ops import Op
 from zyxc.nn.arguments import require_between, require_choice
 from zyxc.nn.state import Parameter
-from zyxc.tensor.recording import repoint, thread
 from zyxc.tensor.tensor import Tensor
+from zyxc.tensor.tracing.recording import repoint, thread
 
 __all__ = [
     "calculate_gain",
@@ -23,6 +24,7 @@ __all__ = [
     "zeros_",
 ]
 
+_PARTS = {Op.SLICE, Op.PERMUTE, Op.RESHAPE, Op.GATHER, Op.DETACH}
 _LINEAR = ["linear", *(f"{kind}{n}d" for kind in ("conv", "conv_transpose") for n in (1, 2, 3))]
 _GAINS = dict.fromkeys([*_LINEAR, "sigmoid"], 1.0) | {"tanh": 5 / 3, "relu": 2**0.5, "selu": 0.75}
 
@@ -121,8 +123,13 @@ def _drawn(tensor: Tensor, value: Tensor) -> Tensor:
 
 def _set(tensor: Tensor, value: Tensor) -> Tensor:
     node = tensor._node
+    if node.op in _PARTS and not (tensor._role and tensor._role.store):
+        raise DTypeError(
+            "a slice or a view is a tensor of its own, so initializing it would not change its "
+            "source; write bias.assign(bias.index_put(slice(2, 4), values)), or clone() it first"
+        )
     value = Tensor(value, tensor.dtype, node.device)
-    if thread.open and tensor._born < 0 and _is_new_and_unused(tensor):
+    if thread.open and tensor._created_at < 0 and _is_new_and_unused(tensor):
         # A layer is being built on the tape. A recorded assign would reset it on every replay.
         repoint(tensor, Parameter(value)._node)
         return tensor

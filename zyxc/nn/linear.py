@@ -101,11 +101,11 @@ class Dropout(Module):
         self.p = p
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.dropout(self.p, self.training)
+        return x.dropout(self.p, self.p > 0 and self.training)
 
 
 class Dropout2d(Dropout):
     """Dropout of whole channels."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.dropout2d(self.p, self.training)
+        return x.dropout2d(self.p, self.p > 0 and self.training)

@@ -6,18 +6,19 @@ import textwrap
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from zyxc.backends.devices import canonical_device
 from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph.dtypes import AnyDType, as_dtype
-from zyxc.nn.state import Parameter, conformed, kept, require_keys, require_mapping
-from zyxc.tensor.conversion import names_dtype
+from zyxc.nn.state import Parameter, conformed, kept, require_keys, require_mapping, unmatched_keys
 from zyxc.tensor.handle import assign, node_of
-from zyxc.tensor.recording import assume, set_assumed
+from zyxc.tensor.ops.conversion import names_dtype
+from zyxc.tensor.roles import role_of
 from zyxc.tensor.tensor import Tensor
+from zyxc.tensor.tracing.recording import Role, jit_watcher, note_getattr, note_setattr, thread
 
 # The modules whose `train` or `apply` is under way, so that a reference back to one ends there.
 _entered: ContextVar[tuple[Module, ...]] = ContextVar("entered", default=())
@@ -44,13 +45,40 @@ class Module:
 
     # Defaults live on the class, so that a subclass need not call `super().__init__()`.
     _training = True
-    _is_trainable = True
-    _conversions = 0
+    _is_trainable = True  # for tensors that it is given later
     _buffers: Mapping[str, bool] = types.MappingProxyType({})  # name: whether it is saved
     _optional_keys: tuple[str, ...] = ()  # of tensors that a state dict may lack
 
+    # A recording depends on the attributes that it reads, so it is told of each.
+    if not TYPE_CHECKING:
+
+        def __new__(cls, *args, **kwargs):
+            module = super().__new__(cls)
+            if watcher := jit_watcher():
+                watcher.made.add(id(module))
+            return module
+
+        def __getattribute__(self, name):
+            if thread.open and name[:2] != "__":
+                note_getattr(self, name)
+            return object.__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        note_setattr(self, name)
+        super().__setattr__(name, value)
+        for path, held in _flattened(name, value):
+            if isinstance(held, Tensor):
+                self._adopt(path, held)
+
+    def __delattr__(self, name: str) -> None:
+        note_setattr(self, name)
+        super().__delattr__(name)
+
+    def _adopt(self, path: str, tensor: Tensor) -> None:
+        role = tensor._role = tensor._role or Role(vars(self).get("_is_trainable", True))
+        role.store = role.store or ("STORE_SUBSCR" if "." in path else "STORE_ATTR")
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        assume(self, "_conversions")
         try:
             return self.forward(*args, **kwargs)
         except AttributeError as error:
@@ -68,15 +96,14 @@ class Module:
 
     @property
     def training(self) -> bool:
-        assume(self, "_training")
         return self._training
 
     @training.setter
     def training(self, mode: bool) -> None:
-        set_assumed(self, "_training", mode)
+        self._training = mode
 
     def train(self, mode: bool = True) -> Self:
-        """Switch dropout and batch norm. A frozen tape keeps the mode that it was recorded in."""
+        """Switch dropout and batch norm. Freeze a tape for each mode that you need."""
         if not isinstance(mode, bool):
             raise DTypeError(f"train takes True or False, got {mode!r}")
         self.training = mode
@@ -89,7 +116,9 @@ class Module:
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """With False, leave this module's tensors out of `parameters()`. They are still saved."""
         for module in self.modules():
-            set_assumed(module, "_is_trainable", requires_grad)
+            module._is_trainable = bool(requires_grad)
+        for held in self._tensors():
+            held.tensor.requires_grad_(requires_grad)
         return self
 
     def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
@@ -107,6 +136,8 @@ class Module:
         return vars(self).items()
 
     def _members(self) -> Iterator[tuple[str, Any]]:
+        if watcher := jit_watcher():
+            watcher.read_members(self, (Tensor, Module))
         for name, value in self._attributes():
             yield from _flattened(name, value)
 
@@ -150,18 +181,17 @@ class Module:
         for path, module in self._descend():
             for name, held in module._members():
                 if isinstance(held, Tensor):
+                    if not (held._role and held._role.store):
+                        module._adopt(name, held)
                     is_buffer = name in module._buffers or not held.dtype.is_float
                     is_saved = module._buffers.get(name, True)
                     is_needed = is_saved and name not in module._optional_keys
-                    yield _Held(_joined(path, name), held, module, is_buffer, is_saved, is_needed)
+                    yield _Held(_joined(path, name), held, is_buffer, is_saved, is_needed)
 
     def named_parameters(self) -> list[tuple[str, Tensor]]:
         """The trainable tensors, in a stable order. One that is shared appears once."""
-        found = [held for held in self._tensors() if not held.is_buffer]
-        for held in found:
-            assume(held.owner, "_is_trainable")
-        fixed = {id(held.tensor) for held in found if not held.owner._is_trainable}
-        return _once((held.name, held.tensor) for held in found if id(held.tensor) not in fixed)
+        found = (held for held in self._tensors() if not held.is_buffer)
+        return _once((held.name, held.tensor) for held in found if held.tensor.requires_grad)
 
     def parameters(self) -> list[Tensor]:
         return [tensor for _, tensor in self.named_parameters()]
@@ -205,8 +235,7 @@ class Module:
         require_mapping(state_dict)
         targets = self._saved()
         needed = [held.name for held in self._tensors() if held.is_needed]
-        missing = [name for name in needed if name not in state_dict]
-        unexpected = [name for name in state_dict if name not in targets]
+        missing, unexpected = unmatched_keys(state_dict, targets, needed)
         if strict:
             require_keys(missing, unexpected, "pass strict=False to load the keys that match")
         ready = {
@@ -235,12 +264,13 @@ class Module:
         converted: dict[int, Tensor] = {}
         for _, tensor in _once((held.name, held.tensor) for held in self._tensors()):
             if wanted and tensor.dtype.is_float and tensor.dtype is not wanted:
-                converted[id(tensor)] = Parameter(tensor, wanted, place)
+                converted[id(tensor)] = copy = Parameter(tensor, wanted, place)
+                copy.requires_grad_(tensor.requires_grad)
+                role_of(tensor).is_replaced = True
             elif place:
                 assign(tensor, node_of(Tensor(tensor, device=place)))
         for module in self.modules() if converted else ():
             _replaced(vars(module), converted)
-            module._conversions += 1
         return self
 
     def extra_repr(self) -> str:
@@ -270,7 +300,6 @@ class Module:
 class _Held(NamedTuple):
     name: str
     tensor: Tensor
-    owner: Module
     is_buffer: bool
     is_saved: bool
     is_needed: bool  # when loading

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from zyxc.errors import ShapeError
+from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph.dtypes import AnyDType, DType
 from zyxc.nn.arguments import Sizes, per_axis, require_between, require_multiple, require_sizes
 from zyxc.nn.module import Module
@@ -33,16 +33,23 @@ class LayerNorm(Module):
 
 
 class RMSNorm(Module):
+    """`dim` is another name for `normalized_shape`: a size, and not the number of an axis."""
+
     def __init__(
         self,
-        normalized_shape: Sizes,
+        normalized_shape: Sizes | None = None,
         eps: float | None = None,
         elementwise_affine: bool = True,
         device: str | None = None,
         dtype: AnyDType | None = None,
+        *,
+        dim: Sizes | None = None,
     ) -> None:
+        given = [sizes for sizes in (normalized_shape, dim) if sizes is not None]
+        if len(given) != 1:
+            raise DTypeError("RMSNorm needs its size once; give either normalized_shape or dim")
         require_between(self, 0, eps=eps or 0)
-        make, shape = Maker.of(self, device, dtype), _trailing_shape(self, normalized_shape)
+        make, shape = Maker.of(self, device, dtype), _trailing_shape(self, *given)
         self.normalized_shape, self.eps = shape, eps
         self.weight = make.filled(1, *shape) if elementwise_affine else None
 

@@ -1,6 +1,6 @@
-"""Recurrent layers and their cells. A tape records every time step."""
+"""Recurrent layers and their cells. A layer is one `scan` over time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 from zyxc.errors import DTypeError, ShapeError
@@ -10,8 +10,47 @@ from zyxc.nn.arguments import require_between, require_choice, require_sizes
 from zyxc.nn.module import Module
 from zyxc.nn.weights import Maker
 from zyxc.tensor.tensor import Tensor
+from zyxc.tensor.transforms.control import scan
 
 State: TypeAlias = tuple[Tensor, ...]  # the hidden state, then an LSTM's cell state
+
+
+def elman_step(projected: Tensor, state: State, weight_hh: Tensor, nonlinearity: str) -> State:
+    total = projected + state[0].linear(weight_hh)
+    return (total.tanh() if nonlinearity == "tanh" else total.relu(),)
+
+
+def lstm_step(
+    projected: Tensor, state: State, weight_hh: Tensor, weight_hr: Tensor | None = None
+) -> State:
+    hidden, cell = state
+    admit, keep, candidate, emit = (projected + hidden.linear(weight_hh)).chunk(4, -1)
+    cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+    hidden = emit.sigmoid() * cell.tanh()
+    return hidden if weight_hr is None else hidden.linear(weight_hr), cell
+
+
+def gru_step(
+    projected: Tensor, state: State, weight_hh: Tensor, bias_hh: Tensor | None = None
+) -> State:
+    (hidden,) = state
+    seen, known = projected.chunk(3, -1), hidden.linear(weight_hh, bias_hh).chunk(3, -1)
+    reset, keep = (seen[0] + known[0]).sigmoid(), (seen[1] + known[1]).sigmoid()
+    candidate = (seen[2] + reset * known[2]).tanh()
+    return (candidate + keep * (hidden - candidate),)
+
+
+def sweep(
+    step: Callable[..., State], projected: Tensor, state: State, rest: Sequence[Any], reverse: bool
+) -> tuple[State, Tensor]:
+    """The last state, and the hidden state at each time. `rest` are `step`'s further arguments."""
+
+    def body(state: State, projected: Tensor) -> tuple[State, Tensor]:
+        state = step(projected, state, *rest)
+        return state, state[0]
+
+    last, outputs = scan(body, state, projected, reverse=reverse)
+    return last, outputs
 
 
 class _Recurrence(Module):
@@ -81,8 +120,7 @@ class _ElmanStep(_Recurrence):
     nonlinearity: str
 
     def _step(self, projected: Tensor, state: State, suffix: str) -> State:
-        total = projected + state[0].linear(self._weight("weight_hh", suffix))
-        return (total.tanh() if self.nonlinearity == "tanh" else total.relu(),)
+        return elman_step(projected, state, self._weight("weight_hh", suffix), self.nonlinearity)
 
 
 class _LSTMStep(_Recurrence):
@@ -94,12 +132,8 @@ class _LSTMStep(_Recurrence):
         return self.proj_size or self.hidden_size, self.hidden_size
 
     def _step(self, projected: Tensor, state: State, suffix: str) -> State:
-        hidden, cell = state
-        gates = projected + hidden.linear(self._weight("weight_hh", suffix))
-        admit, keep, candidate, emit = gates.chunk(4, -1)
-        cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-        hidden = emit.sigmoid() * cell.tanh()
-        return hidden.linear(self._weight("weight_hr", suffix)) if self.proj_size else hidden, cell
+        weights = self._weight("weight_hh", suffix), self._weight("weight_hr", suffix)
+        return lstm_step(projected, state, *weights)
 
 
 class _GRUStep(_Recurrence):
@@ -110,12 +144,8 @@ class _GRUStep(_Recurrence):
         return x.linear(self._weight("weight_ih", suffix), self._weight("bias_ih", suffix))
 
     def _step(self, projected: Tensor, state: State, suffix: str) -> State:
-        (hidden,) = state
-        recalled = hidden.linear(self._weight("weight_hh", suffix), self._weight("bias_hh", suffix))
-        seen, known = projected.chunk(3, -1), recalled.chunk(3, -1)
-        reset, keep = (seen[0] + known[0]).sigmoid(), (seen[1] + known[1]).sigmoid()
-        candidate = (seen[2] + reset * known[2]).tanh()
-        return (candidate + keep * (hidden - candidate),)
+        weights = self._weight("weight_hh", suffix), self._weight("bias_hh", suffix)
+        return gru_step(projected, state, *weights)
 
 
 class _Cell(_Recurrence):
@@ -168,34 +198,24 @@ class _Layers(_Recurrence):
         self._require_input(x, 3, "batch, time" if self.batch_first else "time, batch")
         is_swapped = self.batch_first and x.ndim == 3
         steps = x.transpose(0, 1) if is_swapped else x
-        if not len(steps):
+        if steps.shape[0] < 1:
             raise ShapeError(f"{type(self).__name__} needs at least one time step, got {x.shape}")
         passes = self.num_layers * len(self._directions)
         first = self._first_state(hx, (passes, *steps.shape[1:-1]), x)
         last: list[State] = []
         for layer in range(self.num_layers):
             if layer and self.dropout:
-                steps = steps.dropout(self.dropout, self.training)
+                steps = steps.dropout(self.dropout, self.dropout > 0 and self.training)
             outputs = []
             for direction in self._directions:
                 state = tuple(part[len(last)] for part in first)
-                output, state = self._swept(steps, state, f"_l{layer}{direction}", bool(direction))
+                projected = self._projected(steps, suffix := f"_l{layer}{direction}")
+                state, output = sweep(self._step, projected, state, [suffix], bool(direction))
                 outputs.append(output)
                 last.append(state)
             steps = Tensor.cat(outputs, -1)
         final = tuple(Tensor.stack(parts, 0) for parts in zip(*last, strict=True))
         return steps.transpose(0, 1) if is_swapped else steps, _alone_or_pair(final)
-
-    def _swept(
-        self, steps: Tensor, state: State, suffix: str, is_reversed: bool
-    ) -> tuple[Tensor, State]:
-        order = -1 if is_reversed else 1
-        outputs = []
-        # One large product for all time steps runs far faster than a small one for each.
-        for projected in self._projected(steps, suffix).unbind(0)[::order]:
-            state = self._step(projected, state, suffix)
-            outputs.append(state[0])
-        return Tensor.stack(outputs[::order], 0), state
 
 
 class RNNCell(_ElmanStep, _Cell):

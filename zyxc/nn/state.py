@@ -1,5 +1,7 @@
 """Making tensors that persist, and filling them from a state dict."""
 
+import re
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -7,15 +9,17 @@ import numpy as np
 
 from zyxc.errors import DTypeError, FormatError, ShapeError
 from zyxc.graph import build
-from zyxc.graph.dtypes import AnyDType, as_dtype
+from zyxc.graph.dtypes import AnyDType, DType, as_dtype
+from zyxc.graph.encoded import Encoded
 from zyxc.graph.memory import allocate
-from zyxc.graph.node import Shape, form
+from zyxc.graph.node import Shape, type_text
 from zyxc.graph.ops import Op
 from zyxc.tensor.handle import as_state, from_array, node_of, view_of
-from zyxc.tensor.recording import note_read, thread
 from zyxc.tensor.tensor import Tensor
+from zyxc.tensor.tracing.recording import note_read, thread
 
 _NAMES_SHOWN = 8
+_SCALE = re.compile(r"(?P<of>.*weight)[._]scale(_inv)?")  # in INT8 and FP8 checkpoints
 
 
 class MismatchedKeys(FormatError, KeyError):
@@ -43,12 +47,24 @@ def filled_state(value: float, shape: Shape, dtype: AnyDType, device: str | None
     return as_state(from_array(array, device))
 
 
+def as_tensor(value: Any) -> Tensor:
+    """A value of a state dict. PyTorch's may track gradients, be on a GPU or have no NumPy type."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        if value.dtype is torch.bfloat16:
+            value = value.view(torch.int16).numpy().view(DType.BF16.numpy)
+        elif value.is_floating_point() and value.element_size() == 1:
+            value = value.float()
+    return value if isinstance(value, Tensor) else Tensor(value)
+
+
 def conformed(caller: str, name: str, value: Any, target: Tensor) -> Tensor:
     """`value` in the dtype and on the device of `target`, ready to be assigned to it."""
     if isinstance(value, int | float | list | tuple):
         value = np.asarray(value)  # Python floats keep all their digits
     try:
-        tensor = value if isinstance(value, Tensor) else Tensor(value)
+        tensor = as_tensor(value)
     except DTypeError as error:
         raise DTypeError(f"{caller}: {name}: {error}") from None
     if tensor.shape != target.shape:
@@ -58,11 +74,18 @@ def conformed(caller: str, name: str, value: Any, target: Tensor) -> Tensor:
         )
     if tensor.dtype.is_float and not target.dtype.is_float:
         raise DTypeError(
-            f"{caller}: {name} is {form(target.shape, target.dtype)}, but the value given for it "
-            f"is {tensor.dtype}; cast it first if rounding is meant"
+            f"{caller}: {name} is {type_text(target.shape, target.dtype)}, but the value given "
+            f"for it is {tensor.dtype}; cast it first if rounding is meant"
         )
-    if tensor._node.op is Op.DATA:
-        build.contents(tensor._node)  # If its file cannot be read, fail before anything changes.
+    if target.dtype.is_float and tensor.dtype in (DType.I8, DType.U8):
+        raise DTypeError(
+            f"{caller}: {name} is {type_text(target.shape, target.dtype)}, but the value given "
+            f"for it is {tensor.dtype}, as a quantized weight is. Load that into the module "
+            "that zyxc.quantize returns, or cast it with .float() if the bytes are the values"
+        )
+    # If its file cannot be read, fail before anything changes.
+    if tensor._node.op is Op.DATA and isinstance(stored := build.stored(tensor._node), Encoded):
+        _ = stored.parts
     device = target._node.device
     if tensor.dtype is target.dtype and device in (None, tensor._node.device):
         return view_of(node_of(tensor))
@@ -75,6 +98,24 @@ def require_mapping(state: object) -> None:
             f"load_state_dict takes a dict of tensors by name, got {type(state).__name__}; "
             "zyxc.load_weights(path) reads one from a file"
         )
+
+
+def unmatched_keys(
+    state: Mapping[str, Any], targets: Mapping[str, Tensor], needed: Iterable[str]
+) -> tuple[list[str], list[str]]:
+    """The missing names and the unexpected ones. Tied weights need only one of their names."""
+    matched = [name for name in targets if name in state]
+    filled = {id(targets[name]) for name in matched}
+    used = {id(state[name]) for name in matched if isinstance(state[name], Tensor)}
+    unexpected = [name for name in state if name not in targets and id(state[name]) not in used]
+    for name in unexpected:
+        if (scale := _SCALE.fullmatch(str(name))) and scale["of"] in matched:
+            raise FormatError(
+                f"load_state_dict: {scale['of']} is quantized, since the state also has {name!r}, "
+                "which this module would ignore. Load a state from zyxc.quantize into the module "
+                "that it returns, or multiply the weight by its scale and remove that key"
+            )
+    return [name for name in needed if id(targets[name]) not in filled], unexpected
 
 
 def require_keys(missing: Iterable[str], unexpected: Iterable[str], remedy: str) -> None:

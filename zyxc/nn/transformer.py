@@ -190,13 +190,11 @@ class Transformer(Module):
         norm = d_model, layer_norm_eps, True, bias, device, dtype
         encoder, decoder = custom_encoder, custom_decoder
         if encoder is None:
-            encoder = TransformerEncoder(
-                TransformerEncoderLayer(*layer), num_encoder_layers, LayerNorm(*norm)
-            )
+            encoder_layer = TransformerEncoderLayer(*layer)
+            encoder = TransformerEncoder(encoder_layer, num_encoder_layers, LayerNorm(*norm))
         if decoder is None:
-            decoder = TransformerDecoder(
-                TransformerDecoderLayer(*layer), num_decoder_layers, LayerNorm(*norm)
-            )
+            decoder_layer = TransformerDecoderLayer(*layer)
+            decoder = TransformerDecoder(decoder_layer, num_decoder_layers, LayerNorm(*norm))
         self.encoder, self.decoder = encoder, decoder
         for parameter in self.parameters():
             if parameter.ndim > 1:

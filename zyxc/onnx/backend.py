@@ -14,7 +14,7 @@ from zyxc.onnx.table import NEWEST_OPSET
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
-_FREEZE_OPTIONS = ("tune", "disable", "precision")
+_FREEZE_OPTIONS = ("tune", "disable", "precision", "math", "memory", "dynamic")
 
 
 class Prepared(base.BackendRep):

@@ -8,14 +8,12 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
 from zyxc.errors import FormatError
-from zyxc.graph.dtypes import Array, DType
+from zyxc.graph.dtypes import Array
 from zyxc.onnx.values import DTYPES
 
-# Integers of which a byte holds several: their bits, and the type that they are read as.
-PACKED: dict[int, tuple[int, DType]] = {
-    TensorProto.INT4: (4, DType.I8),
-    TensorProto.UINT4: (4, DType.U8),
-}
+# Integers of which a byte holds several, and their bits. They are read as I8, even if unsigned,
+# since U8 means packed bytes to GatherBlockQuantized.
+PACKED: dict[int, int] = {TensorProto.INT4: 4, TensorProto.UINT4: 4}
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -49,20 +47,18 @@ def read_sparse_tensor(sparse: SparseTensorProto, model: Path | None) -> Array:
     values, indices = read_tensor(sparse.values, model), read_tensor(sparse.indices, model)
     try:
         dense = np.zeros(tuple(sparse.dims), values.dtype)
-        dense.flat[indices if indices.ndim == 1 else _flattened(indices, dense.shape)] = values
+        if indices.ndim != 1:
+            indices = np.asarray(np.ravel_multi_index(tuple(indices.T), dense.shape))
+        dense.flat[indices] = values
     except (ValueError, IndexError, TypeError) as error:
         raise FormatError(f"sparse tensor {sparse.values.name!r} is damaged: {error}") from None
     return dense
 
 
-def _flattened(coordinates: Array, shape: tuple[int, ...]) -> Array:
-    return np.asarray(np.ravel_multi_index(tuple(coordinates.T), shape))
-
-
 def _unpacked(tensor: TensorProto, external: Array | None) -> Array:
     if external is not None:
         tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(external))
-    return numpy_helper.to_array(tensor).astype(PACKED[tensor.data_type][1].numpy)
+    return numpy_helper.to_array(tensor).astype(np.int8)
 
 
 def _external(tensor: TensorProto, model: Path | None) -> Array:
@@ -74,7 +70,7 @@ def _external(tensor: TensorProto, model: Path | None) -> Array:
         )
     path = _beside(model, entries.get("location", ""))
     code = tensor.data_type
-    bits = PACKED[code][0] if code in PACKED else 8 * DTYPES[code].itemsize
+    bits = PACKED[code] if code in PACKED else 8 * DTYPES[code].itemsize
     offset, length = int(entries.get("offset") or 0), (math.prod(tensor.dims) * bits + 7) // 8
     if offset < 0 or int(entries.get("length") or length) != length:
         raise ValueError(f"its shape needs {length} bytes, but the model gives it {entries}")

@@ -15,7 +15,7 @@ def foresee(steps: Iterable[Step], known: Mapping[str, Foreseen], refusals: Refu
     for step in steps:
         inputs = [known.get(name, Port(name)) if name else None for name in step.inputs]
         if step.operator is None:
-            if all(map(_has_whole_form, inputs)) and _lacks_definition(step, inputs):
+            if all(map(_has_static_type, inputs)) and _lacks_definition(step, inputs):
                 settings = ", ".join(f"{name}={value!r}" for name, value in step.attributes.items())
                 refusals.add(f"{step.op_type} with {settings or 'inputs of these types'}")
         elif step.operator.objection and (mix := step.operator.objection(step.attributes, inputs)):
@@ -24,7 +24,7 @@ def foresee(steps: Iterable[Step], known: Mapping[str, Foreseen], refusals: Refu
             known |= dict.fromkeys(step.outputs, step.attributes["value"])
 
 
-def _has_whole_form(value: Foreseen) -> bool:
+def _has_static_type(value: Foreseen) -> bool:
     if not isinstance(value, Port):
         return True
     is_tensor = value.dtype is not None and not (value.is_sequence or value.is_optional)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from zyxc.errors import FormatError, ShapeError, ZyxcError
+from zyxc.onnx.folding import folded
 from zyxc.onnx.ports import Port
 from zyxc.onnx.table import Operator
 from zyxc.onnx.values import LARGEST_KNOWN, Value
@@ -74,16 +75,24 @@ class Graph:
             for graph in step.subgraphs.values():
                 yield from graph.all_steps()
 
+    def steps_for(self, names: Iterable[str], given: Collection[str]) -> list[Step]:
+        """The steps that compute the values `names` from those `given`, in order."""
+        wanted, steps = {name for name in names if name and name not in given}, []
+        for step in reversed(self.steps):
+            if not wanted.isdisjoint(step.outputs):
+                steps.append(step)
+                wanted.update(name for name in step.needs if name not in given)
+        return steps[::-1]
+
+    def sources_of(self, names: set[str], given: set[str]) -> set[str]:
+        """Those of the values `given` that are needed for `names`."""
+        return given & names.union(*(step.needs for step in self.steps_for(names, given)))
+
     def run(self, given: Mapping[str, Any], outer: Mapping[str, Any]) -> list[Any]:
         own = {**self.constants, **given}
         scope = ChainMap[str, Any](own, {name: outer[name] for name in self.captured})
         for step, releases in zip(self.steps, self._releases, strict=True):
-            try:
-                own.update(zip(step.outputs, _results(step, scope), strict=False))
-            except (ZyxcError, IndexError, ZeroDivisionError) as error:
-                raise type(error)(f"{step}: {error}") from None
-            except ValueError as error:  # NumPy's, or a list of sizes of the wrong length
-                raise ShapeError(f"{step} does not fit its inputs: {error}") from error
+            own.update(zip(step.outputs, results_of(step, scope), strict=False))
             for name in releases:
                 del own[name]
         return [scope[port.name] for port in self.outputs]
@@ -117,6 +126,15 @@ def _in_order(steps: list[Step], made: set[str]) -> list[Step]:
     return ordered
 
 
+def results_of(step: Step, scope: Mapping[str, Any]) -> Sequence[Any]:
+    try:
+        return _results(step, scope)
+    except (ZyxcError, IndexError, ZeroDivisionError) as error:
+        raise type(error)(f"{step}: {error}") from None
+    except ValueError as error:  # NumPy's, or a list of sizes of the wrong length
+        raise ShapeError(f"{step} does not fit its inputs: {error}") from error
+
+
 def _results(step: Step, scope: Mapping[str, Any]) -> Sequence[Any]:
     inputs = [scope[name] if name else None for name in step.inputs]
     results = _applied(step, step.operator, inputs, scope) if step.operator else None
@@ -132,6 +150,8 @@ def _results(step: Step, scope: Mapping[str, Any]) -> Sequence[Any]:
 def _applied(
     step: Step, operator: Operator, inputs: list[Any], scope: Mapping[str, Any]
 ) -> Sequence[Any] | None:
+    if sizes := folded(step.op_type, operator, inputs, step.attributes):
+        return sizes
     bodies = {name: Body(graph, scope) for name, graph in step.subgraphs.items()}
     result = operator.apply(inputs, step.attributes | bodies)
     if result is NotImplemented:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,10 @@ from zyxc.onnx.plans import Plans
 from zyxc.onnx.ports import Port, conformed
 from zyxc.onnx.reader import graph_of
 from zyxc.onnx.refusals import UnsupportedError
+from zyxc.onnx.speculation import DIFFERENTIABLE, allowing, speculate
 from zyxc.onnx.values import as_output, dtype_of
-from zyxc.tensor.recording import assume, thread
 from zyxc.tensor.tensor import Tensor
+from zyxc.tensor.tracing.recording import thread
 
 # Float inputs that are measured, not learned: running statistics, and scales of quantization.
 _MEASURED = {
@@ -30,6 +32,17 @@ _MEASURED = {
     "QLinearConv": (1, 4, 6),
     "QLinearMatMul": (1, 4, 6),
     "RotaryEmbedding": (1, 2),
+    "com.microsoft.DequantizeLinear": (1,),
+    "com.microsoft.DynamicQuantizeMatMul": (2,),
+    "com.microsoft.GatherBlockQuantized": (2,),
+    "com.microsoft.GroupQueryAttention": (7, 8),
+    "com.microsoft.MatMulBnb4": (2,),
+    "com.microsoft.MatMulIntegerToFloat": (2, 3),
+    "com.microsoft.MatMulNBits": (2, 3),
+    "com.microsoft.QAttention": (3, 4),
+    "com.microsoft.QEmbedLayerNormalization": (8, 9, 10, 11, 12),
+    "com.microsoft.QuantizeLinear": (1,),
+    "com.microsoft.RotaryEmbedding": (2, 3),
 }
 # Exporters put these between an initializer and its use, to share it or to store it narrower.
 _PASSING_ON = ("Identity", "Cast")
@@ -42,8 +55,11 @@ def load(
     tune: float | None = None,
     disable: Iterable[str] = (),
     precision: str | None = None,
+    math: str | None = None,
+    memory: int | None = None,
+    dynamic: bool = True,
 ) -> Model:
-    """The model in an ONNX file or message. The options are those of `Tape.freeze`.
+    """The model in an ONNX file or message. The options are those of `jit`.
 
     >>> import onnx.parser
     >>> text = '''<ir_version: 10, opset_import: ["": 21]>
@@ -52,12 +68,17 @@ def load(
     [1.0, 4.0, 9.0]
     """
     names = [disable] if isinstance(disable, str) else list(disable)  # Every plan reads them.
-    plans = Plans(device=device, tune=tune, disable=names, precision=precision)
+    graph = _graph_in(source)
+    options = {"tune": tune, "disable": names, "precision": precision, "math": math}
+    return Model(graph, Plans(graph, dynamic, device=device, memory=memory, **options))
+
+
+def _graph_in(source: str | os.PathLike[str] | ModelProto) -> Graph:
     if isinstance(source, ModelProto):
-        return Model(graph_of(source, None), plans)
+        return graph_of(source, None)
     path = Path(source)
     try:
-        return Model(graph_of(read_model(path), path), plans)
+        return graph_of(read_model(path), path)
     except (FormatError, UnsupportedError) as error:
         raise type(error)(f"{path}: {error}") from None
 
@@ -80,6 +101,12 @@ class Model(Module):
                 self._weights[name] = Parameter(graph.constants.pop(name))
         self._buffers = dict.fromkeys(self._weights.keys() & (structural | measured), True)
 
+    def __copy__(self) -> Model:
+        """It has plans of its own, since it may be given other weights."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _plans=copy.deepcopy(self._plans))
+        return twin
+
     def _attributes(self) -> Iterable[tuple[str, Any]]:
         return self._weights.items()
 
@@ -98,7 +125,15 @@ class Model(Module):
             for port in self._graph.inputs
             if port.name in given
         }
-        return self._traced(feeds) if thread.open else self._plans.run(self._traced, feeds)
+        if not thread.open:
+            return self._plans.run(self._weights, feeds)
+        with allowing(*DIFFERENTIABLE):
+            outputs = speculate(lambda: self._graph.run(self._weights | feeds, {}))
+        return list(map(as_output, outputs))
+
+    def explain(self) -> str:
+        """The plans that the last call outside a tape ran, and which of their sizes vary."""
+        return self._plans.explain()
 
     def _named(self, ordered: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
         """The inputs by name. One that has an initializer, or is optional, may be left out."""
@@ -114,10 +149,6 @@ class Model(Module):
             wanted = ", ".join(f"{port.name} ({port})" for port in self.inputs) or "no input"
             raise DTypeError(f"{', '.join(faults)}; the model takes {wanted}")
         return given
-
-    def _traced(self, feeds: Mapping[str, Any]) -> list[Any]:
-        assume(self, "_conversions")
-        return list(map(as_output, self._graph.run({**self._weights, **feeds}, {})))
 
 
 def _not_learned(graph: Graph) -> tuple[set[str], set[str]]:

@@ -1,106 +1,169 @@
-"""One plan for each shape of a model's inputs, and for each value of those that decide shapes."""
+"""Running a model part by part, each under `jit`. Most models have only one part."""
 
 from __future__ import annotations
 
 import functools
+import math
 import warnings
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeAlias
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from typing import Any
 
-from zyxc.errors import TapeError, ZyxcWarning
-from zyxc.graph.node import ancestors
+import numpy as np
+from cachetools import LRUCache
+
+from zyxc import settings
+from zyxc.errors import ZyxcError, ZyxcWarning
+from zyxc.graph.dtypes import Array, as_dtype
 from zyxc.locks import fork_safe_lock
+from zyxc.onnx.graph import Graph, results_of
+from zyxc.onnx.parts import Handover, Part, Restart, is_setting, tensors_of, trace_part
+from zyxc.onnx.values import as_output, known
 from zyxc.tensor import eager
-from zyxc.tensor.handle import node_of
-from zyxc.tensor.jit import jit
-from zyxc.tensor.recording import thread
-from zyxc.tensor.tape import tensors_in
+from zyxc.tensor.jit.decorator import jit
 from zyxc.tensor.tensor import Tensor
 
-_Function: TypeAlias = Callable[[Mapping[str, Any]], list[Any]]
-
-_PLANS_KEPT = 32  # Each holds its own packed weights.
-_LONGEST_SETTING = 16  # A shape or a list of axes is no longer, and data seldom is so short.
-
-
-class _ValuesRead(Exception):
-    """Tracing needed the values of the inputs `names`."""
-
-    def __init__(self, names: set[str]) -> None:
-        self.names = names
+_PLANS_KEPT = 32
+_LARGEST_SIZE = 1 << 22  # Exporters write larger numbers for "to the end".
 
 
 class Plans:
-    def __init__(self, **options: Any) -> None:
-        self._options = options
-        self._compile = jit(**options)
-        self._settings: set[str] = set()  # the inputs that are specialized by value
-        self._plans: dict[Hashable, _Function] = {}  # the one used longest ago comes first
+    def __init__(self, graph: Graph, dynamic: bool, **options: Any) -> None:
+        self._graph, self._dynamic, self._options = graph, dynamic, options
+        self._compile = jit(dynamic=dynamic, **options)
+        self._outputs = {port.name for port in graph.outputs}
+        self._parts = defaultdict[frozenset[str], Part](Part)  # by the values that each starts from
+        self._plans: LRUCache[Hashable, Any] = LRUCache(_PLANS_KEPT)
+        self._last_call: list[tuple[Part, Any]] = []
         self._lock = fork_safe_lock()
 
     def __deepcopy__(self, memo: object) -> Plans:
-        return Plans(**self._options)
+        return Plans(self._graph, self._dynamic, **self._options)
 
-    def run(self, function: _Function, feeds: Mapping[str, Any]) -> list[Any]:
-        """`function(feeds)`, by a plan that is frozen on first use."""
+    @property
+    def is_whole(self) -> bool:
+        """Whether no part has been found to need another."""
+        return all(part.is_last and not part.unplanned for part in self._parts.values())
+
+    def run(self, weights: Mapping[str, Tensor], feeds: Mapping[str, Any]) -> list[Any]:
+        values, read = dict(feeds), set[str]()
         with self._lock:
-            known = {n: feeds[n].numpy() for n in self._settings if _is_setting(feeds.get(n))}
-            values = tuple((name, array.tobytes()) for name, array in known.items())
-            key = tuple((name, _form(value)) for name, value in feeds.items()), values
-            tensors = {name: value for name, value in feeds.items() if name not in known}
-            if (plan := self._plans.pop(key, None)) is None:
-                plan = self._compile(functools.partial(_watched, function, known))
-            self._keep(key, plan)
-            try:
-                return plan(tensors)
-            except _ValuesRead as read:
-                del self._plans[key]
-                if all(_is_setting(feeds[name]) for name in read.names):
-                    self._settings |= read.names
-                    return self.run(function, feeds)
-                cause = f"the values of {', '.join(sorted(read.names))}"
-            except TapeError:
-                cause = "random values"
-            warnings.warn(
-                f"a shape or a branch of this model depends on {cause}, so it cannot be frozen "
-                "whole. Each call traces it anew and runs it in parts, which is slower.",
-                ZyxcWarning,
-                stacklevel=4,
-            )
-            self._keep(key, functools.partial(_in_parts, function, known))
-            return self._plans[key](tensors)
+            self._last_call = []
+            while not (self._last_call and self._outputs <= values.keys()):
+                part = self._parts[frozenset(values)]
+                if part.unplanned:
+                    values = self._unplanned(part, weights, values)
+                    continue
+                try:
+                    handover = self._planned(part, weights, values, read | part.settings)
+                except Restart:
+                    _warn_if_slow(part)
+                    continue
+                values = {name: values[name] for name in handover.kept} | handover.computed
+                read = set(handover.settings)
+        return [as_output(values[port.name]) for port in self._graph.outputs]
 
-    def _keep(self, key: Hashable, plan: _Function) -> None:
+    def _planned(
+        self, part: Part, weights: Mapping[str, Tensor], values: dict[str, Any], read: set[str]
+    ) -> Handover:
+        arrays = {n: x.numpy() for n, x in values.items() if n in read and is_setting(x)}
+        # The axes of an empty tensor carry numbers through jit, which lets those that vary do so.
+        sizes = {
+            name: Tensor(np.empty([*array.astype(int).flat, 0], bool))
+            for name, array in arrays.items()
+            if self._dynamic and _may_be_sizes(array)
+        }
+        tensors = {name: value for name, value in values.items() if name not in arrays}
+        key = (
+            tuple(tensors if self._dynamic else ((n, _type_of(x)) for n, x in tensors.items())),
+            tuple((n, x.shape, x.dtype, n in sizes or x.tobytes()) for n, x in arrays.items()),
+        )
+        if (plan := self._plans.get(key)) is None:
+            plan = self._compile(functools.partial(_traced, self._graph, part, weights, arrays))
+        handover: Handover = plan(tensors, sizes)
         self._plans[key] = plan
-        if len(self._plans) > _PLANS_KEPT:
-            del self._plans[next(iter(self._plans))]
+        self._last_call.append((part, plan))
+        return handover
+
+    def _unplanned(
+        self, part: Part, weights: Mapping[str, Tensor], values: dict[str, Any]
+    ) -> dict[str, Any]:
+        graph = self._graph
+        scope, names = {**graph.constants, **weights, **values}, set(values)
+        names.update(*(step.outputs for step in part.unplanned))
+        if part.schedule is None:
+            part.schedule = (
+                graph.steps_for(names, scope.keys()),
+                graph.sources_of(self._outputs, names),
+            )
+        steps, needed = part.schedule
+        with settings.using_math(self._options["math"]):
+            for step in steps:
+                scope.update(zip(step.outputs, results_of(step, scope), strict=False))
+            values = {name: _as_data(scope[name]) for name in sorted(needed)}
+            eager.realize(tensors_of(list(values.values())))
+        self._last_call.append((part, None))
+        return values
+
+    def explain(self) -> str:
+        with self._lock:
+            texts = [
+                "\n".join([plan.explain(), *part.notes])
+                if plan
+                else f"Run without a plan: {', '.join(map(str, part.unplanned))}."
+                for part, plan in self._last_call
+            ]
+        if not texts:
+            raise ZyxcError("explain: the model has no plan yet; call it first, outside a tape")
+        if len(texts) == 1:
+            return texts[0]
+        parts = (f"Part {at}\n{text}" for at, text in enumerate(texts, 1))
+        return "\n\n".join(
+            [f"Data decides shapes, so the model runs in {len(texts)} parts.", *parts]
+        )
 
 
-def _watched(function: _Function, known: dict[str, Any], tensors: Mapping[str, Any]) -> list[Any]:
-    """Trace `function`, and stop if that has read a value which depends on `tensors`."""
-    outputs = function({**tensors, **known})
-    sources = set(ancestors([read.node for read in thread.open[-1].reads]))
-    names = {n for n, value in tensors.items() if sources & set(map(node_of, _tensors([value])))}
-    if names:
-        raise _ValuesRead(names)
-    return outputs
+def _traced(
+    graph: Graph,
+    part: Part,
+    weights: Mapping[str, Tensor],
+    arrays: Mapping[str, Array],
+    tensors: Mapping[str, Any],
+    sizes: Mapping[str, Tensor],
+) -> Handover:
+    numbers = {
+        name: known(carrier.shape[:-1], arrays[name].shape, as_dtype(arrays[name].dtype))
+        for name, carrier in sizes.items()
+    }
+    return trace_part(graph, part, weights, {**tensors, **arrays, **numbers})
 
 
-def _in_parts(function: _Function, known: dict[str, Any], tensors: Mapping[str, Any]) -> list[Any]:
-    outputs = function({**tensors, **known})
-    eager.realize(_tensors(outputs))
-    return outputs
+def _may_be_sizes(array: Array) -> bool:
+    if array.dtype not in (np.int32, np.int64, np.float32) or np.signbit(array).any():
+        return False
+    numbers = array.reshape(-1).tolist()
+    are_whole = all(n % 1 == 0 and n <= _LARGEST_SIZE for n in numbers)
+    return are_whole and math.prod(filter(None, numbers)) <= _LARGEST_SIZE**2
 
 
-def _tensors(values: list[Any]) -> list[Tensor]:
-    return tensors_in([value for value in values if value is not None], "the model")
-
-
-def _is_setting(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.ndim <= 1 and value.numel() <= _LONGEST_SETTING
-
-
-def _form(value: Any) -> Hashable:
+def _as_data(value: Any) -> Any:
     if isinstance(value, list):
-        return tuple(map(_form, value))
+        return list(map(_as_data, value))
+    return Tensor(value) if isinstance(value, np.ndarray) else value
+
+
+def _warn_if_slow(part: Part) -> None:
+    for step in part.unplanned:
+        if not (step.operator and step.operator.selects):
+            warnings.warn(
+                f"a shape or a branch within {step} depends on data, so it has no plan. Each call "
+                "traces that node anew, which is slower.",
+                ZyxcWarning,
+                stacklevel=5,
+            )
+
+
+def _type_of(value: Any) -> Hashable:
+    if isinstance(value, list):
+        return tuple(map(_type_of, value))
     return None if value is None else (value.shape, value.dtype)

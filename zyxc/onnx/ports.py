@@ -1,14 +1,12 @@
 """What a graph declares about its inputs and outputs, and holding given values to it."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from onnx import ValueInfoProto
 
 from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph.dtypes import DType
-from zyxc.graph.node import form
+from zyxc.graph.node import type_text
 from zyxc.onnx.refusals import Refusals
 from zyxc.onnx.values import DTYPES, type_name
 from zyxc.tensor.tensor import Tensor
@@ -94,4 +92,4 @@ def _converted(port: Port, value: Any) -> Tensor:
 
 
 def _mismatch(port: Port, tensor: Tensor) -> str:
-    return f"input {port.name!r} is {port}, got {form(tensor.shape, tensor.dtype)}"
+    return f"input {port.name!r} is {port}, got {type_text(tensor.shape, tensor.dtype)}"

@@ -1,7 +1,5 @@
 """From ONNX's messages to a `Graph`, noting on the way whatever is not supported."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import typing
@@ -17,7 +15,7 @@ from onnx.defs import OpSchema
 
 from zyxc.errors import FormatError
 from zyxc.graph.dtypes import DType
-from zyxc.onnx import files, schemas
+from zyxc.onnx import contrib, files, schemas
 from zyxc.onnx.foresight import foresee
 from zyxc.onnx.graph import Graph, Step
 from zyxc.onnx.idioms import with_idioms
@@ -26,6 +24,12 @@ from zyxc.onnx.ports import Port, port_of
 from zyxc.onnx.refusals import Refusals
 from zyxc.onnx.table import NEWEST_OPSET, Foreseen, Operator
 from zyxc.onnx.values import DTYPES, Value, constant, type_name
+
+_DEQUANTIZING = {
+    "DequantizeLinear",
+    "com.microsoft.DequantizeLinear",
+    "com.microsoft.GatherBlockQuantized",
+}
 
 
 def graph_of(model: ModelProto, path: Path | None) -> Graph:
@@ -57,7 +61,7 @@ class _Reader:
         steps = self._steps(graph.node)
         # Integers narrower than a byte can be held in bytes, if they are only dequantized.
         exact = {info.name for info in graph.output}.union(
-            *(step.needs for step in steps if step.op_type != "DequantizeLinear")
+            *(step.needs for step in steps if step.op_type not in _DEQUANTIZING)
         )
         constants = {t.name: self._tensor(t, widens=t.name not in exact) for t in graph.initializer}
         constants |= {each.values.name: self._tensor(each) for each in graph.sparse_initializer}
@@ -97,6 +101,10 @@ class _Reader:
         step.attributes = {name: self._value(attribute) for name, attribute in given.items()}
         if (key := (node.domain, node.op_type, node.overload)) in self.functions:
             step.definition = functools.partial(_fixed, self._local_function(key, given))
+        elif operator := self._contrib(node):
+            step.op_type, step.operator = schemas.qualified(node.domain, node.op_type), operator
+            contrib.check(step, operator, self.refusals)
+            self._conform(step, operator)
         elif schema := self._schema(node):
             schemas.check(step, given, schema, self.refusals)
             self._implement(step, given, schema)
@@ -125,6 +133,13 @@ class _Reader:
             case AttributeProto.TYPE_PROTO:  # No op needs it, and it would keep the file in memory.
                 return None
         return helper.get_attribute_value(attribute)
+
+    def _contrib(self, node: NodeProto) -> Operator | None:
+        """ONNX Runtime's op of this name, unless ONNX has one in this opset."""
+        domain = schemas.canonical(node.domain)
+        if schemas.find(node.op_type, self.opsets.get(domain, 0), domain):
+            return None
+        return contrib.CONTRIB.get(schemas.qualified(domain, node.op_type))
 
     def _schema(self, node: NodeProto) -> OpSchema | None:
         domain = schemas.canonical(node.domain)
@@ -159,7 +174,7 @@ class _Reader:
         elif not schema.domain and schema.name in OPERATORS:
             self.refusals.add(f"the op {schema.name} as it is in opset {opset}")
         else:
-            self.refusals.add(f"the op {'.'.join(filter(None, (schema.domain, schema.name)))}")
+            self.refusals.add(f"the op {schemas.qualified(schema.domain, schema.name)}")
 
     def _conform(self, step: Step, operator: Operator) -> None:
         """Hold the attributes to the operator's signature."""

@@ -24,3 +24,9 @@ class Refusals:
             f"zyxc does not support {'; '.join(items)}. "
             "Export the model again without these; docs/onnx.md lists what is supported"
         )
+
+
+def refuse(what: str | None) -> None:
+    """Raise for what only a call's inputs show, if there is any."""
+    if what:
+        raise UnsupportedError(f"zyxc does not support {what}")

@@ -1,6 +1,7 @@
 """What the onnx package says about an op: its inputs, its attributes and its definition."""
 
 import functools
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,10 @@ _OFTEN_LEFT_OUT = {("Resize", "roi"), ("Resize", "scales")}
 
 def canonical(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
+
+
+def qualified(domain: str, op_type: str) -> str:
+    return f"{domain}.{op_type}" if canonical(domain) else op_type
 
 
 def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
@@ -111,4 +116,4 @@ def _type_of(value: Any) -> TypeProto:
     if value is None:
         return TypeProto()
     element = helper.np_dtype_to_tensor_dtype(dtype_of(value).numpy)
-    return helper.make_tensor_type_proto(element, value.shape)
+    return helper.make_tensor_type_proto(element, list(map(operator.index, value.shape)))

@@ -1,14 +1,13 @@
 """The table of ops. An entry is a function, and its signature says all else about it.
 
 Positional parameters are the op's inputs. One of type `Tensor` is always a tensor; one of type
-`int`, `float`, `bool`, `list[int]` or `Array` is read while tracing; any other comes as it is.
+`int`, `float`, `bool`, `list[int]`, `Array` or `Known` is read while tracing; any other comes as it
+is. An `int`, in a list too, may be a `Size`, which `==` does not compare: use `is_zero`.
 Keyword parameters are attributes: a `Literal` lists the values that are supported, and a `DType`
 takes ONNX's number for one. Where an input was once an attribute, its parameter takes either.
 A parameter `output_count` gets the number of the node's outputs. A function that takes
 `**attributes` names, as `passes_to`, the function or class whose signature lists them.
 """
-
-from __future__ import annotations
 
 import functools
 import inspect
@@ -20,8 +19,9 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from zyxc.graph.dtypes import Array
+from zyxc.graph.sizes.symbols import Size
 from zyxc.onnx.ports import Port
-from zyxc.onnx.values import Value, as_array, as_tensor
+from zyxc.onnx.values import Known, Sizes, Value, as_array, as_known, as_tensor
 from zyxc.tensor.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -33,12 +33,25 @@ Objection: TypeAlias = Callable[[Mapping[str, Any], Sequence[Foreseen]], str | N
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29  # whose specification the table has been checked against
 
+
+def _integers(value: Value) -> list[Any]:
+    if isinstance(value, Sizes):
+        return [each if isinstance(each, Size) else int(each) for each in value.entries]
+    return list(as_array(value).astype(int).reshape(-1).tolist())
+
+
+def _integer(value: Value) -> Any:
+    (only,) = _integers(value)
+    return only
+
+
 _READERS: dict[Any, Callable[[Any], Any]] = {
-    int: lambda value: int(as_array(value).item()),
+    int: _integer,
     float: lambda value: float(as_array(value).item()),
     bool: lambda value: bool(as_array(value).item()),
-    list[int]: lambda value: as_array(value).astype(int).reshape(-1).tolist(),
+    list[int]: _integers,
     Array: as_array,
+    Known: as_known,
 }
 _CONVERTERS = {Tensor: as_tensor, **_READERS}
 
@@ -50,6 +63,7 @@ class Operator:
     function: Callable[..., Any]
     since: int = OLDEST_OPSET  # the op means this from that opset until its next entry
     folds: bool = True  # whether known inputs make its outputs known
+    selects: bool = False  # whether data decides its outputs' shapes, so it runs between plans
     objection: Objection | None = None
     passes_to: Callable[..., Any] | None = None
 

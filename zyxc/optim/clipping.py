@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 
 from zyxc.errors import SettingError
-from zyxc.tensor.tape import tensors_in
 from zyxc.tensor.tensor import Tensor
+from zyxc.tensor.tracing.tape import tensors_in
 
 
 def grad_norm(gradients: Iterable[Tensor], norm_type: float = 2.0) -> Tensor:

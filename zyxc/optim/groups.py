@@ -7,8 +7,8 @@ from zyxc.errors import ShapeError
 from zyxc.graph.dtypes import DType
 from zyxc.nn.arguments import require_between
 from zyxc.nn.state import filled_state
-from zyxc.tensor.recording import thread
 from zyxc.tensor.tensor import Tensor
+from zyxc.tensor.tracing.recording import thread
 
 Options: TypeAlias = Mapping[str, Any]
 

@@ -12,8 +12,8 @@ from zyxc.errors import DTypeError, ShapeError, TapeError
 from zyxc.nn.arguments import require_between, require_sizes
 from zyxc.nn.state import require_keys, require_mapping
 from zyxc.optim.optimizer import Optimizer
-from zyxc.tensor.recording import thread
 from zyxc.tensor.tensor import Tensor
+from zyxc.tensor.tracing.recording import thread
 
 __all__ = [
     "CosineAnnealingLR",

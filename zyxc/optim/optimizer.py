@@ -1,25 +1,25 @@
 """What all optimizers share: groups, state for each parameter, and saving both."""
 
-from __future__ import annotations
-
 import abc
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from zyxc.errors import DTypeError, SettingError, ShapeError
 from zyxc.graph.dtypes import Array, DType
 from zyxc.graph.memory import copied
-from zyxc.graph.node import Node, form
+from zyxc.graph.node import Node, type_text
+from zyxc.interrupts import uninterrupted
 from zyxc.optim.groups import RATE, RATE_NAMES, Options, ParameterGroup
 from zyxc.optim.saved import MEMBERSHIP, Saved, parsed, setting_key, state_key
-from zyxc.tensor.handle import as_state, assign_new, from_array, original
-from zyxc.tensor.subroutine import Subroutine
-from zyxc.tensor.tape import tensors_in
+from zyxc.tensor.handle import as_state, assign_new, from_array, node_of, original, view_of
 from zyxc.tensor.tensor import Tensor
+from zyxc.tensor.tracing.subroutine import Subroutine
+from zyxc.tensor.tracing.tape import tensors_in
+from zyxc.tensor.unused_gradient import UnusedGradient
 
 Groups: TypeAlias = Iterable[Mapping[str, Any]]
 Moments: TypeAlias = dict[str, Tensor]
@@ -44,12 +44,21 @@ class _Slot:
 class Optimizer(abc.ABC):
     """Parameters are numbered in the order that `update` first meets them."""
 
-    def __init__(self, learning_rate: float, param_groups: Groups, **options: Any) -> None:
-        if not isinstance(learning_rate, int | float | np.number):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """Show zyxc's spelling to those who write PyTorch's."""
+        rate = args[0] if args else kwargs.get(RATE, 0.0)
+        is_own = cls.__init__.__module__.startswith("zyxc.")
+        if is_own and (
+            not isinstance(rate, int | float | np.number) or {"lr", "params"} & {*kwargs}
+        ):
             raise DTypeError(
-                f"{type(self).__name__} takes the learning rate first, got "
-                f"{type(learning_rate).__name__}; parameters go to update(model, gradients)"
+                f"{cls.__name__} takes the learning rate first, and no parameters; write "
+                f"optimizer = {cls.__name__}(learning_rate={kwargs.get('lr', 1e-3)!r}), and then "
+                "optimizer.update(model, gradients)"
             )
+        return super().__new__(cls)
+
+    def __init__(self, learning_rate: float, param_groups: Groups, **options: Any) -> None:
         self._default = ParameterGroup([], learning_rate, self._checked(options), False)
         self._groups: list[ParameterGroup] = []
         self._slots: list[_Slot] = []
@@ -120,8 +129,8 @@ class Optimizer(abc.ABC):
         for tensor in parameters:
             if id(tensor) in taken:
                 raise SettingError(
-                    f"a parameter {form(tensor.shape, tensor.dtype)} is already in a group or has "
-                    "been updated; put each in one group, before its first update"
+                    f"a parameter {type_text(tensor.shape, tensor.dtype)} is already in a group "
+                    "or has been updated; put each in one group, before its first update"
                 )
         rates = [param_group[name] for name in RATE_NAMES if name in param_group]
         options = {name: param_group.get(name, was) for name, was in self._default._options.items()}
@@ -129,11 +138,15 @@ class Optimizer(abc.ABC):
         self._groups.append(ParameterGroup(parameters, rate, self._checked(options), bool(rates)))
 
     def update(self, parameters: Any, gradients: Sequence[Tensor | None]) -> None:
-        """Take one step on a module or a list of tensors. A gradient of None skips its tensor."""
-        pairs = _paired(parameters, gradients)
+        """Take one step on a module or a list of tensors.
+
+        A tensor is left alone if it is fixed, its gradient is None, or the loss did not use it.
+        """
+        pairs = [pair for pair in _paired(parameters, gradients) if pair[0].requires_grad]
         slots = self._slots_of([original(parameter) for parameter, _ in pairs])
-        advanced = list(_advanced_counts(slots))
-        counts = {id(steps): value for steps, value in advanced}
+        vectors = {id(slot.steps): slot.steps for slot in slots if slot.steps is not None}
+        counts = {key: _advanced(steps, slots) for key, steps in vectors.items()}
+        stored = dict(counts)
         assigns: list[tuple[Tensor, Node]] = []
         shared: dict[tuple[int, int, DType], Sequence[Tensor]] = {}
         for slot, (parameter, gradient) in zip(slots, pairs, strict=True):
@@ -145,11 +158,17 @@ class Optimizer(abc.ABC):
             step_of = functools.partial(self._next_values, slot)
             moments = slot.moments.values()
             values = slot.subroutine.call(step_of, parameter, gradient, *moments, *shared[key])
-            assigns += zip((parameter, *moments), values, strict=True)
-        for steps, count in advanced:
-            steps.assign(count)
-        for tensor, node in assigns:
-            assign_new(tensor, node)
+            targets = parameter, *moments
+            if isinstance(gradient, UnusedGradient):
+                is_used = gradient._is_used()
+                pairs_of_values = zip(map(view_of, values), targets, strict=True)
+                values = [node_of(new.where(is_used, old)) for new, old in pairs_of_values]
+                if slot.steps is not None:
+                    is_skipped = (Tensor.arange(len(slot.steps)) == slot.place) & ~is_used
+                    stored[id(slot.steps)] -= is_skipped.long()
+            assigns += zip(targets, values, strict=True)
+        assigns += ((steps, node_of(stored[key])) for key, steps in vectors.items())
+        uninterrupted(_assign_all, assigns)
 
     def _next_values(
         self, slot: _Slot, parameter: Tensor, gradient: Tensor, *rest: Tensor
@@ -291,21 +310,24 @@ def _paired(parameters: Any, gradients: Any) -> list[tuple[Tensor, Tensor]]:
         is_float = tensor.dtype.is_float and gradient.dtype.is_float
         if gradient.shape != tensor.shape or not is_float:
             raise (ShapeError if is_float else DTypeError)(
-                f"update: parameter {at} is {form(tensor.shape, tensor.dtype)} and its gradient "
-                f"is {form(gradient.shape, gradient.dtype)}; both must be floats of one shape, "
-                "so give the gradients in the order of the parameters"
+                f"update: parameter {at} is {type_text(tensor.shape, tensor.dtype)} and its "
+                f"gradient is {type_text(gradient.shape, gradient.dtype)}; both must be floats of "
+                "one shape, so give the gradients in the order of the parameters"
             )
         pairs.setdefault(id(tensor), (tensor, gradient))
     return list(pairs.values())
 
 
-def _advanced_counts(slots: list[_Slot]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each vector of step counts, and its value once `slots` have taken a step."""
-    vectors = {id(slot.steps): slot.steps for slot in slots if slot.steps is not None}
-    for steps in vectors.values():
-        taken = np.zeros(steps.shape, np.int64)
-        taken[[slot.place for slot in slots if slot.steps is steps]] = 1
-        yield steps, steps + (1 if taken.all() else Tensor(taken))
+def _advanced(steps: Tensor, slots: list[_Slot]) -> Tensor:
+    """A vector of step counts, once `slots` have taken a step."""
+    taken = np.zeros(steps.shape, np.int64)
+    taken[[slot.place for slot in slots if slot.steps is steps]] = 1
+    return steps + (1 if taken.all() else Tensor(taken))
+
+
+def _assign_all(assigns: list[tuple[Tensor, Node]]) -> None:
+    for tensor, node in assigns:
+        assign_new(tensor, node)
 
 
 def _as(tensor: Tensor, dtype: DType) -> Tensor:

@@ -155,15 +155,9 @@ class AdamW(Adam):
         maximize: bool = False,
         param_groups: Groups = (),
     ) -> None:
+        settings = learning_rate, betas, eps, weight_decay, amsgrad
         super().__init__(
-            learning_rate,
-            betas,
-            eps,
-            weight_decay,
-            amsgrad,
-            maximize=maximize,
-            decoupled_weight_decay=True,
-            param_groups=param_groups,
+            *settings, maximize=maximize, decoupled_weight_decay=True, param_groups=param_groups
         )
 
 

@@ -1,4 +1,4 @@
-"""Stepping between a freeze and its planning, for the commands that study a user's program."""
+"""Hooks that intercept planning, for the commands that inspect a user's program."""
 
 from __future__ import annotations
 
@@ -30,10 +30,14 @@ def intercepting(hook: Hook) -> Iterator[None]:
         _hooks.remove(hook)
 
 
+def is_intercepted(options: Options) -> bool:
+    return bool(_hooks) and not options.is_eager
+
+
 def interceptable(planner: Planner) -> Planner:
     @functools.wraps(planner)
     def plan(program: Program, options: Options) -> Plan:
-        if _hooks and not options.is_eager:
+        if is_intercepted(options):
             return _hooks[-1](planner, program, options)
         return planner(program, options)
 

@@ -1,75 +1,85 @@
-"""Finding a plan: saturate, list the candidates, and let measurement and extraction take turns."""
+"""The plan search: saturate, list the candidates, extract a plan, and tune it."""
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import dataclasses
 import functools
 import math
-import statistics
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from zyxc.autotune_db import Search
-from zyxc.backends.executable import Executable
 from zyxc.backends.protocol import Backend
+from zyxc.errors import OverBudget
+from zyxc.graph.node import TensorType
 from zyxc.graph.program import Program
-from zyxc.kernel.listing import listing
-from zyxc.plan.accounting import account_of
-from zyxc.plan.assembly import assemble
-from zyxc.plan.candidates import Candidate
-from zyxc.plan.choices import Choices
-from zyxc.plan.contest import Contest
-from zyxc.plan.costs import Costs, Hopes
-from zyxc.plan.entrants import Entrant, entrants_for
-from zyxc.plan.exploration import Exploration
+from zyxc.kernel.ir.listing import listing
+from zyxc.plan.cache.outcomes import measured_times, outcome_of, restore_chosen
+from zyxc.plan.cache.search_records import SearchRecords
+from zyxc.plan.cache.store import CachedPlan, effort_of
+from zyxc.plan.explain.collect import explain
+from zyxc.plan.explain.fast_math import fast_rules_used, math_note
+from zyxc.plan.explain.generators import generator_notes
+from zyxc.plan.explain.memory import mark_checkpointed, memory_notes
+from zyxc.plan.explain.pattern_results import PatternResults, skip_reason
+from zyxc.plan.extract.costs import Costs
+from zyxc.plan.extract.search_space import SearchSpace
+from zyxc.plan.fusion.candidates import Candidate
+from zyxc.plan.fusion.saturated import Problem, SaturatedProgram
+from zyxc.plan.fusion.weights import Prepacking
 from zyxc.plan.options import Options
+from zyxc.plan.patterns.matches import PatternMatch, group_matches
+from zyxc.plan.patterns.registry import RegisteredPattern
+from zyxc.plan.patterns.selection import PatternSelection
+from zyxc.plan.patterns.snapshot import RegistrySnapshot
 from zyxc.plan.plan import Plan, PlannedKernel
-from zyxc.plan.precedents import Precedents
-from zyxc.plan.recall import outcome_of, recalled, times_of
-from zyxc.plan.registry import Registered
-from zyxc.plan.store import Stored, effort_of
-from zyxc.plan.verdicts import Verdicts, why_left_out
+from zyxc.plan.tuning.finalists import Assembler, Finalist, Solution
+from zyxc.plan.tuning.refinement import DEFAULT_BUDGET, Refinement
+from zyxc.serialization import dumps
 from zyxc.settings import Debug
-from zyxc.tune import progress
-from zyxc.tune.tunable import Generated, Tunable
+from zyxc.stopwatch import stage
+from zyxc.tune.tunable import Generated
 from zyxc.tune.tuner import Tuner
 
-DEFAULT_BUDGET = 10.0
-_SLICE_SECONDS = 1.5
-_MEASURING_ROUNDS = 4
-_RACING_SHARE, _LONGEST_RACING = 0.2, 30.0
-# A long search extracts again this often, but spends at most this share of its time on that.
-_REVIEW_SECONDS, _REVIEW_SHARE = 8.0, 0.1
-_EXPLORING_SHARE = 0.6  # of the budget
-# An unmeasured kernel gets the benefit of the doubt while there is time to measure it.
-_HOPEFUL, _WARY = 0.85, 1.1
-_OUTCLASSED = 2.0  # times a plan with patterns, for one without not to be worth timing
+REPEATED_BLOCKS = "repeated-blocks"  # its name in `disable`
+_DEFAULT_SEARCH_BYTES = 128 << 20
+_BUSY = (
+    "Other processes were using the cores, so no times were kept and the next freeze will tune "
+    "again. Tune while the machine is quiet, lower ZYXC_THREADS, or set ZYXC_BUSY=keep."
+)
 
 
 def search(
     program: Program,
     options: Options,
     backend: Backend,
-    patterns: Sequence[Registered],
-    precedents: Precedents,
+    patterns: Sequence[RegisteredPattern],
+    records: SearchRecords,
     earlier: Sequence[Search],
-) -> Stored:
-    """The plan of the first `earlier` search that fits is used as it is, if that was thorough."""
-    with Tuner(backend, options.settings) as tuner:
-        return _Search(program, options, backend, tuner, patterns, precedents).run(earlier)
+) -> CachedPlan:
+    """Reuses the plan of the first `earlier` search that still applies, if it ran long enough."""
+    # The default search stays small beside the user's process. A plan's state is yet to be made.
+    state = sum(TensorType(*program.inputs[slot][2:4]).nbytes for slot, _ in program.updates)
+    allowance = _DEFAULT_SEARCH_BYTES + state // 2 if options.tune is None else math.inf
+    *richer, leanest = Prepacking.options(program, options.memory)
+    with stage("search"), Tuner(backend, options.settings, allowance) as tuner:
+        begin = functools.partial(_Search, program, options, backend, tuner, patterns, records)
+        for prepacking in richer:
+            with contextlib.suppress(OverBudget):
+                return begin(prepacking).run(earlier)
+        return begin(leanest).run(earlier)
 
 
-class _Draft(NamedTuple):
-    """Candidates that compute the program, and the choices that they come from."""
-
-    choices: Choices
-    chosen: tuple[Candidate, ...]
+def _may_outline(program: Program, options: Options) -> bool:
+    """A cut could hide a match from a user's pattern or rule. Collectives are ordered by trace."""
+    has_own = any(RegistrySnapshot.current()) or any(x.call_sites for x in program.with_bodies())
+    return not (has_own or program.collectives or REPEATED_BLOCKS in options.disable)
 
 
 class _Times(NamedTuple):
-    """Of whole plans, in a race."""
+    """Measured seconds of whole plans."""
 
     chosen: float
     greedy: float | None
@@ -82,209 +92,175 @@ class _Search:
         options: Options,
         backend: Backend,
         tuner: Tuner,
-        patterns: Sequence[Registered],
-        precedents: Precedents,
+        patterns: Sequence[RegisteredPattern],
+        records: SearchRecords,
+        prepacking: Prepacking,
     ) -> None:
-        self._precedents = precedents
+        self._records = records
         self._options = options
         self._backend = backend
         self._tuner = tuner
         self._patterns = patterns
         self._costs = Costs(tuner)
-        sought = [e.pattern for e in patterns if not why_left_out(e, backend.name, options.disable)]
-        self._explored = explored = Exploration(program, options.disable, sought)
-        values = explored.values()
-        self._choices = Choices.generated(explored.problem(values, backend))
-        self._budget = DEFAULT_BUDGET if options.tune is None else options.tune
-        self._began = time.monotonic()
-        self._greedy = _Draft(self._choices, tuple(self._choices.extraction.greedy()))
-        self._modelled = self._extract(1.0)
-        entrants = entrants_for(explored.alternatives.matches, patterns, values, backend)
-        self._contest = Contest(entrants, self._modelled.chosen, self._costs, tuner)
-        self._offers = {entrant.offer.key for entrant in entrants if entrant.offer}
+        enabled = [p for p in patterns if not skip_reason(p, backend.name, options.disable)]
+        self._saturated = saturated = SaturatedProgram(
+            program,
+            options,
+            [pattern for entry in enabled for pattern in entry.searched],
+            outlines=_may_outline(program, options),
+            has_views=backend.traits.has_views,
+            untrusted={entry.name for entry in enabled if not entry.is_built_in},
+            prepacking=prepacking,
+        )
+        values = saturated.values()
+        self._space = SearchSpace.generated(saturated.problem(values, backend))
+        self._assembler = Assembler(self._costs, options.memory)
+        self._greedy = Solution(self._space, tuple(self._space.extraction.greedy()))
+        self._model_choice = self._extract()
+        matches = group_matches(saturated.alternatives.matches, patterns, values, backend)
+        self._selection = PatternSelection(
+            matches, self._model_choice.chosen, self._costs, tuner, self._generated_plan
+        )
+        self._selected: list[PatternMatch] = []
+        self._pattern_keys = {match.kernel.key for match in matches if match.kernel}
         self._effort = effort_of(options)
 
-    def run(self, earlier: Sequence[Search]) -> Stored:
-        known = next(filter(None, map(self._recalled, earlier)), None)
+    def run(self, earlier: Sequence[Search]) -> CachedPlan:
+        known = next(filter(None, map(self._restore, earlier)), None)
         if known is None:
-            return self._searched([])
-        search, draft = known
+            return self._search([])
+        search, finalist = known
         if self._options.is_offline:
             self._effort += search.effort
         if search.effort < self._effort:
-            return self._searched([draft])
+            return self._search([finalist])
         self._effort, outcome = search.effort, search.outcome
-        if outcome.seconds is not None and outcome.times == times_of(draft.chosen, self._costs):
-            return self._finished(draft, _Times(outcome.seconds, outcome.greedy_seconds), search)
-        return self._finished(draft, None, search)
+        times = measured_times(finalist.solution.chosen, finalist.costs)
+        if outcome.seconds is not None and outcome.times == times:
+            return self._finish(finalist, _Times(outcome.seconds, outcome.greedy_seconds), search)
+        return self._finish(finalist, None, search)
 
-    def _recalled(self, search: Search) -> tuple[Search, _Draft] | None:
-        offers = search.outcome.offers
-        if offers.keys() != self._offers:
+    def _restore(self, search: Search) -> tuple[Search, Finalist] | None:
+        was_selected = search.outcome.offers
+        if was_selected.keys() != self._pattern_keys:
             return None
-        admitted = [e for e in self._contest.entrants if e.offer and offers[e.offer.key]]
-        choices = self._with_patterns(admitted) if admitted else self._choices
-        chosen = recalled(search.outcome, choices, self._costs)
-        return None if chosen is None else (search, _Draft(choices, chosen))
+        selected = [m for m in self._selection.matches if m.kernel and was_selected[m.kernel.key]]
+        space = self._with_patterns(selected) if selected else self._space
+        if (restored := restore_chosen(search.outcome, space, self._costs)) is None:
+            return None
+        chosen, costs = restored
+        schedules = {each.kernel: costs.of(each.kernel).schedule for each in chosen if each.kernel}
+        finalist = self._assembler.assemble(Solution(space, chosen), schedules)
+        return (search, finalist) if self._assembler.fits(finalist) else None
 
-    def _searched(self, champions: Sequence[_Draft]) -> Stored:
-        greedy, modelled = self._greedy, self._modelled
-        first = self._extract(1.0) if self._admit_patterns() else modelled
-        rivals = [] if self._choices.forced else [modelled, greedy]
-        if not self._budget:
-            return self._finished(min([first, *rivals[:1]], key=self._estimate), None)
-        self._measure(first)
-        if first is not modelled:
-            rivals = [r for r in rivals if self._total(r) < _OUTCLASSED * self._total(first)]
-        for rival in rivals:
-            self._measure(rival)
-        chosen = self._tune(self._settle())
-        # Times of different kernels carry the machine's drift, so the model's choice runs too.
-        drafts = (chosen, *champions, first, *rivals)
-        finalists = list({draft.chosen: draft for draft in drafts}.values())
-        finalists = [draft for draft in finalists if math.isfinite(self._total(draft))] or [chosen]
-        self._show("timing whole plans", chosen)
-        executables = [self._assembled(draft)[0] for draft in finalists]
-        self._backend.compile(code for executable in executables for code in executable.codes)
-        times = dict(zip(finalists, self._raced(executables), strict=True))
-        best = min(times, key=times.__getitem__)
-        was_timed = math.isfinite(times[best])
-        return self._finished(best, _Times(times[best], times.get(greedy)) if was_timed else None)
-
-    def _raced(self, executables: Sequence[Executable]) -> list[float]:
-        """The longer the search was, the more races it is worth, each in fresh memory."""
+    def _search(self, earlier: Sequence[Finalist]) -> CachedPlan:
+        tune, assembler = self._options.tune, self._assembler
+        budget = DEFAULT_BUDGET if tune is None else tune
+        # A user's pattern may have no estimate, and the default search has time of its own for it.
+        has_own = not all(each.entry.is_built_in for each in self._selection.matches)
         began = time.monotonic()
-        deadline = began + min(_RACING_SHARE * (began - self._began), _LONGEST_RACING)
-        races = [self._tuner.race(executables)]
-        while len(executables) > 1 and time.monotonic() < deadline:
-            races.append(self._tuner.race(executables))
-        return list(map(statistics.geometric_mean, zip(*races, strict=True)))
+        first = self._add_patterns(budget if has_own else 0)
+        spent = time.monotonic() - began if has_own and tune is not None else 0.0
+        rivals = [] if self._space.forced else [self._model_choice, self._greedy]
+        untuned = assembler.within_memory(
+            min([first, *rivals[:1]], key=lambda each: each.seconds(self._costs))
+        )
+        if not budget:
+            return self._finish(untuned, None)
+        if not has_own:
+            began = time.monotonic()
+            first, spent = self._add_patterns(budget), time.monotonic() - began
+        refinement = Refinement(assembler, self._tuner, self._backend, self._space, tune, spent)
+        best, times, was_contended = refinement.run(untuned, [first, *rivals], earlier)
+        seconds = next(
+            (seconds for each, seconds in times if each.assembled is best.assembled), None
+        )
+        greedy = (s for each, s in times if each.solution.chosen == self._greedy.chosen)
+        timed = None if seconds is None else _Times(seconds, min(greedy, default=None))
+        return self._finish(best, timed, was_contended=was_contended)
 
-    def _admit_patterns(self) -> bool:
-        """Add the patterns' kernels that stand a chance. The rest leave no trace on the layouts."""
-        stop_early = self._options.tune is None
-        contenders = self._contest.contenders(self._began, self._budget, stop_early)
-        if contenders:
-            self._choices = self._with_patterns(contenders)
-        return bool(contenders)
+    def _generated_plan(self, program: Program) -> list[Candidate]:
+        """Generated kernels for another program. Those that this one has too are shared."""
+        kernels = self._space.problem.kernels
+        saturated = SaturatedProgram(
+            program,
+            self._options,
+            has_views=kernels.has_views,
+            prepacking=self._saturated.prepacking,
+        )
+        problem = Problem(saturated, saturated.values(), kernels)
+        return SearchSpace.generated(problem).best(self._costs, 1.0)
 
-    def _with_patterns(self, entrants: Sequence[Entrant]) -> Choices:
-        sites = [site for entrant in entrants for site in entrant.sites]
-        values = self._explored.values(v for site in sites for v in (*site.inputs, *site.outputs))
-        return self._choices.with_patterns(entrants, values)
+    def _add_patterns(self, budget: float) -> Solution:
+        """Add the competitive pattern kernels, and extract. Only those affect the layouts."""
+        selected = self._selection.select(time.monotonic(), budget, self._options.tune is None)
+        if selected != self._selected:
+            self._selected = selected
+            self._space = self._with_patterns(selected) if selected else self._model_choice.space
+        return self._extract() if selected else self._model_choice
 
-    @property
-    def _deadline(self) -> float:
-        return self._began + self._budget
+    def _with_patterns(self, matches: Sequence[PatternMatch]) -> SearchSpace:
+        sites = [site for match in matches for site in match.sites]
+        values = self._saturated.values(v for site in sites for v in (*site.inputs, *site.outputs))
+        return self._model_choice.space.with_patterns(matches, values)
 
-    def _extract(self, trust: float) -> _Draft:
-        return _Draft(self._choices, tuple(self._choices.best(self._costs, trust)))
+    def _extract(self) -> Solution:
+        return Solution(self._space, tuple(self._space.best(self._costs, 1.0)))
 
-    def _total(self, draft: _Draft) -> float:
-        return sum(self._costs.of_candidate(c).seconds for c in draft.chosen if not c.is_steady)
-
-    def _estimate(self, draft: _Draft) -> float:
-        """Like `_total`, with the model corrected by whatever is on record."""
-        return sum(self._costs.table([c for c in draft.chosen if not c.is_steady]).values())
-
-    def _uses(self, draft: _Draft) -> list[tuple[Tunable, int]]:
-        """The kernels that each replay runs and how often, the costliest first."""
-        counts = collections.Counter(c.kernel for c in draft.chosen if c.kernel and not c.is_steady)
-        return sorted(counts.items(), key=lambda use: -use[1] * self._costs.of(use[0]).seconds)
-
-    def _measure(self, draft: _Draft) -> bool:
-        """Time those of the plan's kernels that have no record. Returns whether there were any."""
-        unmeasured = [
-            kernel for kernel, _ in self._uses(draft) if not self._costs.of(kernel).measured
-        ]
-        if unmeasured:
-            self._show("measuring", draft)
-            self._tuner.measure(unmeasured, self._deadline)
-            self._costs.forget(unmeasured)
-        return bool(unmeasured)
-
-    def _settle(self) -> _Draft:
-        """Extract, and measure what that picks, until it picks nothing new."""
-        for _ in range(_MEASURING_ROUNDS):
-            if time.monotonic() > self._deadline:
-                break
-            if not self._measure(chosen := self._extract(_HOPEFUL)):
-                return chosen
-        return self._extract(_WARY)
-
-    def _tune(self, chosen: _Draft) -> _Draft:
-        stop_early, is_promising = self._options.tune is None, True
-        review_at = time.monotonic() + _REVIEW_SECONDS
-        while is_promising and (now := time.monotonic()) < self._deadline:
-            if now > review_at:
-                chosen = self._reviewed(now)
-                began, now = now, time.monotonic()
-                review_at = now + max(_REVIEW_SECONDS, (now - began) / _REVIEW_SHARE)
-            self._show("tuning", chosen)
-            uses, before = self._uses(chosen), self._tuner.trials
-            until = min(self._deadline, now + _SLICE_SECONDS)
-            is_promising = self._tuner.search(uses, until, stop_early=stop_early)
-            self._costs.forget(kernel for kernel, _ in uses)
-            if not is_promising and self._tuner.trials == before:
-                break
-        return self._settle() if self._tuner.trials else chosen
-
-    def _reviewed(self, now: float) -> _Draft:
-        """Extract again. At first, kernels with few trials get the benefit of the doubt."""
-        if now > self._began + _EXPLORING_SHARE * self._budget:
-            return self._settle()
-        hopeful = _Draft(self._choices, tuple(self._choices.best(Hopes(self._tuner), _HOPEFUL)))
-        self._measure(hopeful)
-        return hopeful if math.isfinite(self._total(hopeful)) else self._settle()
-
-    def _show(self, stage: str, draft: _Draft) -> None:
-        elapsed, trials = time.monotonic() - self._began, self._tuner.trials
-        seconds, gains = self._total(draft), self._tuner.gains
-        progress.report(progress.Progress(stage, trials, elapsed, self._budget, seconds, gains))
-
-    def _assembled(self, draft: _Draft) -> tuple[Executable, list[Candidate]]:
-        return assemble(draft.choices.problem, draft.chosen, self._costs.routine)
-
-    def _finished(
-        self, draft: _Draft, timed: _Times | None, source: Search | None = None
-    ) -> Stored:
-        """`source` is the search on record that chose `draft`, if this one did not."""
-        seconds, greedy = timed or (self._estimate(draft), self._estimate(self._greedy))
-        verdicts = Verdicts(self._contest, draft.chosen)
-        executable, kernels = self._assembled(draft)
-        candidates, fallback = draft.choices.candidates, draft.choices.extraction.fallback
-        nodes, alternatives = self._explored.nodes, self._explored.alternatives
-        account = account_of(nodes, alternatives, candidates, kernels, self._costs, executable)
+    def _finish(
+        self,
+        finalist: Finalist,
+        timed: _Times | None,
+        source: Search | None = None,
+        was_contended: bool = False,
+    ) -> CachedPlan:
+        """Build the plan. `source` is the recorded search that chose it, if any."""
+        solution, (executable, kernels, _), self._costs = finalist
+        seconds, greedy = timed or (finalist.seconds, self._greedy.seconds(self._costs))
+        results = PatternResults(self._selection, solution.chosen)
+        mark_checkpointed(self._saturated.program, kernels)
+        candidates = solution.space.candidates
+        fallback = solution.space.extraction.fallback or self._space.extraction.fallback
+        fallbacks = [f"Fallback: {fallback}."] if fallback and source is None else []
+        fallbacks += [_BUSY] if was_contended or self._tuner.has_provisional_times else []
+        alternatives = self._saturated.alternatives
+        explanation = explain(self._saturated, candidates, kernels, self._costs, executable)
         distinct = len({candidate.kernel for candidate in candidates})
+        used = fast_rules_used(alternatives, ((kernel, self._costs) for kernel in solution.chosen))
         notes = [
+            math_note(self._options.math, used),
+            *self._saturated.note(),
+            *memory_notes(self._saturated, kernels, self._costs, self._options.memory),
             f"E-graph: {alternatives.report}.",
             f"Extraction chose among {len(candidates)} candidates, {distinct} distinct.",
-            *([f"Fallback: {fallback}."] if fallback else []),
-            *verdicts.lines(self._patterns, self._backend.name, self._options.disable),
+            *generator_notes(candidates, solution.chosen, self._tuner),
+            *fallbacks,
+            *results.lines(self._patterns, self._backend.name, self._options.disable),
         ]
-        effort = self._effort if verdicts.are_final else -1.0
+        is_final = results.is_final and not fallbacks
         if source is None:
-            times = timed or (None, None)
-            outcome = outcome_of(draft.chosen, draft.choices, self._offers, self._costs, *times)
-            source = self._precedents.concluded(effort, outcome)
+            keys, times = self._pattern_keys, timed or (None, None)
+            outcome = outcome_of(solution.chosen, solution.space, keys, self._costs, *times)
+            source = self._records.record_search(self._effort if is_final else 0.0, outcome)
         else:
             notes.append("The kernels are those that a search on record chose.")
         plan = Plan(
             device=self._backend.device,
-            kernels=tuple(self._planned(c) for c in kernels if not c.is_steady),
-            setup=tuple(self._planned(c) for c in kernels if c.is_steady),
+            kernels=tuple(self._planned(c) for c in kernels if not c.is_invariant),
+            setup=tuple(self._planned(c) for c in kernels if c.is_invariant),
             peak_bytes=executable.peak_bytes,
             seconds=seconds,
             greedy_seconds=greedy,
             measured=timed is not None,
             notes=tuple(notes),
             trials=self._tuner.trials,
-            basis=self._precedents.basis(source, kernels, self._costs),
-            account=account.text(),
+            records=self._records.for_plan(source, kernels, self._costs),
+            explanation=dumps(explanation),
             runner=functools.partial(self._backend.load, executable),
             executable=executable,
         )
-        return Stored(plan, executable, effort, verdicts.sightings(), verdicts.warnings())
+        warnings = [*fallbacks, *results.warnings()]
+        return CachedPlan(plan, is_final, results.callback_answers(), warnings)
 
     def _planned(self, candidate: Candidate) -> PlannedKernel:
         kernel, planned = candidate.kernel, self._costs.planned(candidate, self._backend.device)
@@ -293,7 +269,7 @@ class _Search:
             self._options.settings.trace(
                 Debug.LOOPS, lambda: f"# {planned.name}\n{listing(loops())}"
             )
-        offer = next((e.offer for e in self._contest.entrants if e.offer is kernel), None)
-        if offer is None:
+        matched = next((m.kernel for m in self._selection.matches if m.kernel is kernel), None)
+        if matched is None:
             return planned
-        return dataclasses.replace(planned, schedule=offer.shown(planned.schedule))
+        return dataclasses.replace(planned, schedule=matched.describe(planned.schedule))

@@ -1,4 +1,4 @@
-"""Seeing that a device works. These functions can be sent to the tuner's worker process."""
+"""Device smoke tests for `zyxc doctor`, which runs them in the tuner's worker process."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -14,7 +14,7 @@ from zyxc.graph.program import Program
 from zyxc.plan.options import Options
 from zyxc.plan.planner import plan_for
 from zyxc.settings import Settings
-from zyxc.tune.bench import time_limit
+from zyxc.tune.verify.checker import time_limit
 
 T = TypeVar("T")
 
@@ -25,17 +25,17 @@ def within(seconds: float, function: Callable[..., T], *arguments: object) -> T:
         return function(*arguments)
 
 
-def description_of(device: str, given: Settings) -> str:
-    backend = backend_for(device, given)
+def description_of(device: str, settings: Settings) -> str:
+    backend = backend_for(device, settings)
     return backend.description if backend else f"NumPy {np.__version__}"
 
 
-def run_small_kernel(device: str, given: Settings) -> None:
-    """A product and a vector function, large enough for several threads."""
+def run_small_kernel(device: str, settings: Settings) -> None:
+    """Check a matmul followed by tanh, large enough to run on several threads."""
     values = np.random.default_rng(0).standard_normal((2, 128, 128), np.float32) / 8
     left, right = (build.placeholder(slot, (128, 128), DType.F32) for slot in range(2))
     product = build.contract(left, "mk", right, "kn", "mn")
-    options = Options(device, 0.0, frozenset(), given)
+    options = Options(device, 0.0, frozenset(), settings)
     runner = plan_for(Program.capture([left, right], [product.apply(Op.TANH)]), options).runner()
     for slot, array in enumerate(values):
         runner.bind(slot, array)

@@ -27,6 +27,8 @@ class CompileOptions:
     tune: float | None = None
     disable: Iterable[str] = ()
     precision: str | None = None
+    math: str | None = None
+    memory: int | None = None
     freezing: bool = False
 
     @classmethod
@@ -41,12 +43,14 @@ class CompileOptions:
         fields: dict[str, Any] = {"tune": _MODES[mode], **options}
         return cls(**fields)
 
-    def for_freeze(self) -> dict[str, Any]:
-        # The tensors are on the CPU, so a GPU that nobody asked for would copy each on every call.
-        device = self.device or (None if settings.current().backend else HOST)
+    def for_freeze(self, gpu: str | None) -> dict[str, Any]:
+        """For tensors on no `gpu`, one that nobody asked for would copy each on every call."""
+        device = self.device or gpu or (None if settings.current().backend else HOST)
         return {
             "device": device,
             "tune": self.tune,
             "disable": self.disable,
             "precision": self.precision,
+            "math": self.math,
+            "memory": self.memory,
         }

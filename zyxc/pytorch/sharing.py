@@ -1,5 +1,6 @@
 """Passing tensors between PyTorch and zyxc through DLPack, with no copy."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,12 @@ def to_array(tensor: torch.Tensor) -> Array:
     if tensor.dtype is torch.bfloat16:  # NumPy's DLPack has no name for it.
         return to_array(tensor.view(torch.uint16)).view(DType.BF16.numpy)
     return np.from_dlpack(_Capsule(tensor))
+
+
+def unowned(array: Array) -> Array:
+    """A view of a contiguous array that does not keep its memory alive."""
+    memory = (ctypes.c_char * array.nbytes).from_address(array.ctypes.data)
+    return np.ndarray(array.shape, array.dtype, memoryview(memory))
 
 
 def to_torch(array: Array, dtype: DType) -> torch.Tensor:

@@ -43,8 +43,8 @@ def pass_counters_as_tensors(graph: fx.Graph) -> None:
         x, number = (example_of(each) if isinstance(each, fx.Node) else each for each in node.args)
         is_counter = _is_symbol(number) and not free_symbols(number) <= sizes
         if is_counter and isinstance(x, torch.Tensor) and _promotes_alike(x):
-            form = {"dtype": torch.int64, "device": x.device}
-            node.update_arg(1, insert(node, None, aten.scalar_tensor.default, node.args[1], **form))
+            like = {"dtype": torch.int64, "device": x.device}
+            node.update_arg(1, insert(node, None, aten.scalar_tensor.default, node.args[1], **like))
 
 
 def _promotes_alike(x: torch.Tensor) -> bool:

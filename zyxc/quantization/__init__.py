@@ -1,4 +1,4 @@
-"""INT8 inference: a model's weights as bytes, and its products as sums of integers."""
+"""Quantization: a model's weights in 8 or 4 bits, and with calibration, its products in INT8."""
 
 from zyxc.quantization.model import quantize
 

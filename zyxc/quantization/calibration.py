@@ -1,7 +1,5 @@
 """Running a model on sample data, to learn which tensors are weights and what they multiply."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,14 +9,14 @@ import numpy as np
 from zyxc.errors import DTypeError, SettingError
 from zyxc.graph import build
 from zyxc.graph.dtypes import DType
-from zyxc.graph.editing import REARRANGING, beneath
+from zyxc.graph.editing import REARRANGING, strip_views
 from zyxc.graph.ops import Op
 from zyxc.quantization.calls import recorded
 from zyxc.quantization.uses import Use, use_in
 from zyxc.quantization.weight import Range, Weight
 from zyxc.tensor import eager
 from zyxc.tensor.handle import value_of
-from zyxc.tensor.recording import Cell
+from zyxc.tensor.tracing.recording import Cell
 
 
 @dataclass
@@ -94,7 +92,7 @@ def _ranges(products: Sequence[Use], batch: int) -> list[list[float]]:
     """The least and the greatest of what each weight is multiplied by."""
     extremes = []
     for use in products:
-        source, _ = beneath(use.node.inputs[1 - use.side], REARRANGING)
+        source, _ = strip_views(use.node.inputs[1 - use.side], REARRANGING)
         source, axes = build.cast(source, DType.F32), range(len(source.shape))
         extremes += [build.reduce(source, combine, axes) for combine in (Op.MIN, Op.MAX)]
     values = np.array(eager.arrays_of(extremes)).reshape(-1, 2)

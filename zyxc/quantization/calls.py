@@ -1,7 +1,5 @@
 """One call of a model, recorded so that its graph can be looked at or changed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,14 +7,14 @@ import numpy as np
 
 from zyxc.graph.node import Node
 from zyxc.tensor.handle import node_of
-from zyxc.tensor.outline import Outline, outline_of, outline_of_call, require_plain
-from zyxc.tensor.recording import Cell, Recording
 from zyxc.tensor.tensor import Tensor
+from zyxc.tensor.tracing.recording import Cell, Recording
+from zyxc.tensor.trees import TreeDef, flatten, flatten_call, require_plain
 
 
 class Call(NamedTuple):
     recording: Recording
-    result: Outline
+    result: TreeDef
     outputs: list[Node]
     assigned: list[Cell]
     computed: list[Node]  # oldest first
@@ -26,10 +24,10 @@ class Call(NamedTuple):
 def recorded(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
     given: dict[int, Tensor] = {}
     args, kwargs = list(map(_as_tensor, args)), {name: _as_tensor(x) for name, x in kwargs.items()}
-    outline_of_call(args, kwargs, given)
+    flatten_call(args, kwargs, given)
     recording, returned = Recording(needs_primitives=True), dict[int, Tensor]()
     try:
-        result = outline_of(function(*args, **kwargs), returned)
+        result = flatten(function(*args, **kwargs), returned)
         require_plain(result, "a quantized model")
         outputs = list(map(node_of, returned.values()))
     except BaseException:
@@ -38,9 +36,9 @@ def recorded(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[
     finally:
         recording.stop()
     assigned = list(recording.assigned().values())
-    _, computed = recording.history([*outputs, *(cell._node for cell in assigned)])
+    _, computed = recording.subgraph([*outputs, *(cell._node for cell in assigned)])
     varying = {*given, *map(id, assigned)}
-    held = {node: cell for node, cell in recording.entered().items() if id(cell) not in varying}
+    held = {node: cell for node, cell in recording.captured().items() if id(cell) not in varying}
     return Call(recording, result, outputs, assigned, computed, held)
 
 

@@ -1,31 +1,36 @@
 """`quantize`, and the module that it returns."""
 
-from __future__ import annotations
-
 import copy
+import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from zyxc.errors import DTypeError, SettingError, TapeError
-from zyxc.graph.editing import rebuilt
-from zyxc.graph.node import Node, form
+from zyxc.graph import build
+from zyxc.graph.editing import rebuild
+from zyxc.graph.node import Node, type_text
 from zyxc.nn.module import Module
 from zyxc.quantization.calibration import Findings, calibrated
 from zyxc.quantization.calls import recorded
 from zyxc.quantization.uses import use_in
 from zyxc.quantization.weight import Weight
+from zyxc.quantization.weight_only import block_length, in_blocks
 from zyxc.tensor.handle import as_state, assign, view_of, wrap
-from zyxc.tensor.outline import filled
-from zyxc.tensor.recording import Cell, thread
-from zyxc.tensor.tape import tensors_in
+from zyxc.tensor.jit.decorator import Jitted
 from zyxc.tensor.tensor import Tensor
+from zyxc.tensor.tracing.recording import Cell, thread
+from zyxc.tensor.tracing.tape import tensors_in
+from zyxc.tensor.trees import unflatten
 
 
-def quantize(model: Callable[..., Any], calibration: Any, *, skip: Any = ()) -> Module:
-    """An INT8 version of a module or a function, for inference. `model` is left as it is.
+def quantize(
+    model: Callable[..., Any], calibration: Any = None, *, bits: int = 8, skip: Any = ()
+) -> Any:
+    """A quantized version of a model. `model` is left as it is, and `skip` stays in floats.
 
-    `calibration` holds batches like those to come: each a tensor or array, a tuple of arguments,
-    or a dict of them by name. The layers and tensors in `skip` stay in floats.
+    With no `calibration`, it is a copy of the module whose weights are stored in 8 or 4 `bits`.
+    With it, the products of a module or a function are in INT8 too. It holds batches like those to
+    come: each a tensor or array, a tuple of arguments, or a dict of them by name.
 
     >>> import zyxc
     >>> layer, x = zyxc.nn.Linear(64, 8), zyxc.Tensor.randn(32, 64)
@@ -40,7 +45,11 @@ def quantize(model: Callable[..., Any], calibration: Any, *, skip: Any = ()) -> 
         )
     if thread.open:
         raise TapeError("quantize cannot be recorded; call it before the tape opens, outside jit")
+    if bits not in ((4, 8) if calibration is None else (8,)):
+        raise SettingError(f"quantize: bits must be 8, or 4 with no calibration; got {bits!r}")
     skipped = set(map(id, _tensors_of(skip)))
+    if not isinstance(model, Module) and calibration is None:
+        raise DTypeError("quantize finds a function's weights by calling it; give calibration")
     if not isinstance(model, Module):
         findings = enumerate(calibrated(model, calibration, skipped))
         return Quantized(model, (Member(str(at), found.tensor, found) for at, found in findings))
@@ -49,12 +58,32 @@ def quantize(model: Callable[..., Any], calibration: Any, *, skip: Any = ()) -> 
     if not skipped <= twins.keys():
         raise SettingError("quantize: skip has a layer or tensor that is no part of the model")
     fixed = {id(twins[key]) for key in skipped}.union(map(id, twin.buffers()))
+    if calibration is None:
+        return _with_narrow_weights(twin, bits, fixed)
     read = {id(found.tensor): found for found in calibrated(twin, calibration, fixed)}
     named: dict[int, Member] = {}
     for held in twin._tensors():
         key = id(held.tensor)
         named.setdefault(key, Member(held.name, held.tensor, read.get(key), held.is_saved))
     return Quantized(twin, named.values())
+
+
+def _with_narrow_weights(twin: Module, bits: int, fixed: set[int]) -> Module:
+    weights = {
+        id(x.tensor): x for x in twin._tensors() if x.tensor.numel() and id(x.tensor) not in fixed
+    }
+    lengths = [(x, n) for x in weights.values() if (n := block_length(x.tensor.shape, bits))]
+    if not lengths:
+        raise SettingError(
+            "quantize found no weight: the model has no parameter of two or more axes whose rows "
+            "divide into blocks of 8 to 128, outside skip"
+        )
+    for (name, tensor, *_), length in lengths:
+        tensor._node = build.data(
+            in_blocks(name, tensor.numpy(), bits, length), tensor._node.device
+        )
+        tensor.requires_grad_(False)
+    return twin
 
 
 def _tensors_of(things: Any) -> list[Tensor]:
@@ -73,7 +102,13 @@ def _twin(value: Any, twins: dict[int, Any]) -> Any:
         items = [_twin(item, twins) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     if isinstance(value, Tensor):
-        twins[id(value)] = as_state(view_of(value._node))
+        twins[id(value)] = tensor = as_state(view_of(value._node))
+        tensor._role = copy.copy(value._role)
+    elif isinstance(value, types.MethodType):
+        return types.MethodType(value.__func__, _twin(value.__self__, twins))
+    elif isinstance(value, Jitted):
+        _, (function, *settings) = value.__reduce__()
+        return Jitted(_twin(function, twins), *settings)
     elif isinstance(value, Module | list | dict):
         twins[id(value)] = twin = copy.copy(value)
         parts: Any = vars(twin) if isinstance(twin, Module) else twin
@@ -131,8 +166,8 @@ class Quantized(Module):
                 tensor._node = weight.on_demand(tensor._node.dtype)
             elif made_from is not tensor._node:
                 raise TapeError(
-                    f"a quantized function's weight {form(made_from.shape, made_from.dtype)} has "
-                    "been assigned since; quantize it again, or name that tensor in skip"
+                    f"a quantized function's weight {type_text(made_from.shape, made_from.dtype)} "
+                    "has been assigned since; quantize it again, or name that tensor in skip"
                 )
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -149,7 +184,7 @@ class Quantized(Module):
             return weights[use.weight].computing(use, node) if use else node
 
         floats = {node: weight.in_floats(node.dtype) for node, weight in weights.items()}
-        copies = rebuilt(call.computed, change, floats)
+        copies = rebuild(call.computed, change, floats)
         for tensor in call.assigned:
             assign(tensor, copies.get(tensor._node, tensor._node))
-        return filled(call.result, [wrap(copies.get(node, node)) for node in call.outputs])
+        return unflatten(call.result, [wrap(copies.get(node, node)) for node in call.outputs])

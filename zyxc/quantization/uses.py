@@ -1,16 +1,14 @@
 """Finding where a graph multiplies by a weight, or looks rows up in one."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Container
 from typing import NamedTuple
 
-from zyxc.graph.editing import REARRANGING, beneath
+from zyxc.graph.editing import REARRANGING, strip_views
 from zyxc.graph.node import Node
 from zyxc.graph.ops import MARKERS, Op
-from zyxc.kernel.frame import through_view
-from zyxc.kernel.index import Variable
+from zyxc.kernel.ir.index import Variable
+from zyxc.kernel.lower.indexing import through_view
 
 _ON_THE_WAY = REARRANGING | MARKERS | {Op.SLICE, Op.CAST}
 # Beyond this many terms, a sum of products of bytes could leave I32.
@@ -58,7 +56,7 @@ def use_in(node: Node, weights: Container[Node]) -> Use | None:
         return None
     uses = []
     for side, operand in enumerate(node.inputs[: 2 if node.op is Op.CONTRACT else 1]):
-        weight, steps = beneath(operand, _ON_THE_WAY, weights)
+        weight, steps = strip_views(operand, _ON_THE_WAY, weights)
         if weight in weights and all(step.dtype.is_float for step in steps):
             uses.append(Use(node, side, weight, [step for step in steps if step.op is not Op.CAST]))
     return uses[0] if len(uses) == 1 else None

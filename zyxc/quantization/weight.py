@@ -10,9 +10,9 @@ import numpy as np
 
 from zyxc.graph import build
 from zyxc.graph.dtypes import Array, DType
-from zyxc.graph.editing import REARRANGING, beneath, viewed
+from zyxc.graph.editing import REARRANGING, strip_views, with_views
 from zyxc.graph.memory import copied
-from zyxc.graph.narrow import standing_for, widened_product
+from zyxc.graph.narrow import straight_through, widened_product
 from zyxc.graph.node import Node
 from zyxc.graph.ops import Op
 from zyxc.quantization.uses import Use
@@ -92,17 +92,18 @@ class Weight:
         varying = {axis for axis, size in enumerate(self.scale.shape) if size > 1}
         if not (self.is_multiplied and use.fits_integers and varying <= use.channel_axes()):
             return node
-        return standing_for(node, build.cast(self._product(use, node, values, scales), node.dtype))
+        product = self._product(use, node, values, scales)
+        return straight_through(node, build.cast(product, node.dtype))
 
     def _viewed(self, views: list[Node]) -> tuple[Node, Node]:
         scales = build.expand(node_of(self.scale), self.values.shape)
-        return viewed(node_of(self.values), views), viewed(scales, views)
+        return with_views(node_of(self.values), views), with_views(scales, views)
 
     def _product(self, use: Use, node: Node, values: Node, scales: Node) -> Node:
         step, zero = node_of(self.input_scale), node_of(self.input_zero)
         # Not beneath markers: one may be how an input enters an open tape.
-        source, views = beneath(node.inputs[1 - use.side], REARRANGING)
-        operands = [values, viewed(_in_bytes(source, step, zero), views)]
+        source, views = strip_views(node.inputs[1 - use.side], REARRANGING)
+        operands = [values, with_views(_in_bytes(source, step, zero), views)]
         sums = widened_product(node, operands[::-1] if use.side else operands)
 
         # All that depends on the weight alone has one value a channel, and is computed once.
@@ -111,8 +112,8 @@ class Weight:
             scales = build.narrow(scales, axis, 0, 1)
         offsets = totals * build.expand(zero, totals.shape)
         factors = build.reshape(scales, totals.shape) * build.expand(step, totals.shape)
-        labels = [label for label in node.attr[use.side] if label >= 0]
-        offsets, factors = (_laid_along(x, labels, sums) for x in (offsets, factors))
+        axes = [label for label in node.attr[use.side] if label >= 0]
+        offsets, factors = (build.broadcast_along(x, axes, sums.shape) for x in (offsets, factors))
         return build.cast(sums - offsets, DType.F32) * factors
 
 
@@ -120,10 +121,3 @@ def _in_bytes(x: Node, step: Node, zero: Node) -> Node:
     steps = (build.cast(x, DType.F32) * build.expand(1 / step, x.shape)).apply(Op.ROUND)
     shifted = steps + build.expand(build.cast(zero, DType.F32), x.shape)
     return build.cast(shifted.apply(Op.MAX, 0).apply(Op.MIN, _LARGEST_INPUT), DType.U8)
-
-
-def _laid_along(x: Node, axes: list[int], result: Node) -> Node:
-    """Broadcast `x`, whose axes are those `axes` of `result`."""
-    ordered = build.permute(x, sorted(range(len(axes)), key=axes.__getitem__))
-    others = [axis for axis in range(len(result.shape)) if axis not in axes]
-    return build.spread(ordered, others, result.shape)

@@ -1,1 +1,1 @@
-"""This process among the others of its job. The only importer of mpi4py."""
+"""Communication between the ranks of an MPI job. The only importer of mpi4py."""

@@ -1,4 +1,4 @@
-"""What a rank announces to the others, for code that must load without mpi4py."""
+"""The types of the ranks' handshake, importable without mpi4py."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from zyxc.errors import DistributedError
 
 
 class Intent(NamedTuple):
-    """A collective. Ranks agree on it if their keys are equal."""
+    """The collective that a rank is about to run. Ranks agree if their keys are equal."""
 
     key: str
     describe: Callable[[], str]

@@ -1,20 +1,20 @@
-"""The conversations that ranks have, over MPI.
+"""Collectives and messages between ranks, as coroutines over nonblocking MPI.
 
-Each opens with a roll call, in which every rank says what it is about to do. Data moves only once
-they agree, so ranks that are out of step get an error, and never a hang or each other's numbers.
+Each starts with a roll call: an all-gather of what every rank is about to do. Data moves only once
+they agree, so ranks that are out of step get an error, never a hang or mismatched data.
 """
-
-from __future__ import annotations
 
 import enum
 import functools
 import hashlib
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
+from mpi4py.run import set_abort_status
 from numpy.typing import NDArray
 
 from zyxc.errors import DistributedError
@@ -22,6 +22,8 @@ from zyxc.ranks.intent import Intent, PeerFailed
 from zyxc.ranks.progress import NETWORK_PAUSE, ONE_HOST_PAUSE, Conversation, Pending, Progress
 
 _ACCOUNT_BYTES = 1024
+# MPI counts in 32 bits, and some libraries do so for bytes as well as for elements.
+CHUNK_BYTES = 1 << 28
 
 
 class _Kind(enum.IntEnum):
@@ -42,6 +44,7 @@ class Peers:
         self.rank, self.size = self._comm.Get_rank(), self._comm.Get_size()
         self.library = MPI.get_vendor()[0]
         self._process = os.getpid()
+        self._were_in_step = True  # at the last roll call
         on_host = self._comm.Split_type(MPI.COMM_TYPE_SHARED).Get_size()
         self._progress = Progress(ONE_HOST_PAUSE if on_host == self.size else NETWORK_PAUSE)
 
@@ -59,8 +62,10 @@ class Peers:
         yield from self._agree(intent)
         if values.dtype == bool:  # As everywhere, True + True is True.
             values, op = values.view(np.uint8), "max" if op == "sum" else op
-        combine = MPI.SUM if op in ("sum", "mean") else _extreme(op, values.dtype)
-        yield Pending(self._comm.Iallreduce(MPI.IN_PLACE, values, combine).Test, is_transfer=True)
+        combine = _reduction(op, values.dtype)
+        for chunk in _chunks(values):
+            request = self._comm.Iallreduce(MPI.IN_PLACE, chunk, combine)
+            yield Pending(request.Test, is_transfer=True)
         if op == "mean":
             with np.errstate(all="ignore"):
                 values /= self.size
@@ -71,8 +76,8 @@ class Peers:
         """Overwrite `arrays` with those of the rank `root`."""
         yield from self._agree(intent)
         for array in arrays:
-            request = self._comm.Ibcast(array.reshape(-1).view(np.uint8), root)
-            yield Pending(request.Test, is_transfer=True)
+            for chunk in _chunks(array.reshape(-1).view(np.uint8)):
+                yield Pending(self._comm.Ibcast(chunk, root).Test, is_transfer=True)
 
     def fail(self, notice: str) -> Conversation[None]:
         """Take the place of this rank's next collective, which raises PeerFailed on the others."""
@@ -80,7 +85,7 @@ class Peers:
         yield from self._accounts(notice)
 
     def planning(self, key: str) -> Conversation[list[int]]:
-        """The ranks that want the plan `key` now. Those that are elsewhere carry on unaffected."""
+        """The ranks that want the plan `key` now. Ranks doing something else are unaffected."""
         answers = yield from self._roll_call(_Kind.PLANNING, key)
         return [rank for rank, answer in enumerate(answers) if answer == answers[self.rank]]
 
@@ -95,19 +100,23 @@ class Peers:
         yield Pending(self._comm.Irecv(message, rank).Test, is_transfer=True)
         return bytes(message)
 
-    def leave(self) -> None:
-        """Wait for all ranks to leave, and until then refuse every collective that they try."""
+    def leave(self, patience: float) -> None:
+        """Wait for all ranks to leave, and until then refuse every collective that they try.
+
+        If no rank has noticed the exit after `patience` seconds, this process's exit ends them.
+        """
 
         def leaving() -> Conversation[None]:
             while len(set((yield from self._roll_call(_Kind.EXIT, "")))) > 1:
                 yield from self._accounts("has exited")
 
-        if os.getpid() == self._process and not MPI.Is_finalized():
-            self._progress.result(leaving())
-
-    def abort(self) -> None:
-        if not MPI.Is_finalized():
-            MPI.COMM_WORLD.Abort(1)
+        if os.getpid() != self._process or MPI.Is_finalized():
+            return
+        job, deadline = self._progress.begin(leaving()), time.monotonic() + patience
+        self._progress.finish(job, lambda: self._were_in_step and time.monotonic() > deadline)
+        if not job.is_done:
+            # It aborts last of all, when the exit handlers have run and the files are closed.
+            set_abort_status(1)
 
     def _agree(self, intent: Intent) -> Conversation[None]:
         answers = yield from self._roll_call(_Kind.COLLECTIVE, intent.key)
@@ -129,11 +138,14 @@ class Peers:
         own = bytes([kind]) + hashlib.blake2b(key.encode(), digest_size=15).digest()
         while True:
             answers = yield from self._gathered(own)
-            if kind is _Kind.PLANNING or all(each[0] != _Kind.PLANNING for each in answers):
+            if kind is _Kind.PLANNING:
+                return answers
+            if all(each[0] != _Kind.PLANNING for each in answers):
+                self._were_in_step = len(set(answers)) == 1
                 return answers
 
     def _accounts(self, own: str) -> Conversation[list[str]]:
-        """Each rank's own words, after a roll call at which they did not all agree."""
+        """Gather each rank's description of its state, after a roll call that disagreed."""
         text = own.encode(errors="replace")[:_ACCOUNT_BYTES].ljust(_ACCOUNT_BYTES)
         return [each.decode(errors="ignore").rstrip() for each in (yield from self._gathered(text))]
 
@@ -143,13 +155,20 @@ class Peers:
         return [bytes(whole[at : at + len(own)]) for at in range(0, len(whole), len(own))]
 
 
+def _chunks(flat: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    length = CHUNK_BYTES // flat.itemsize
+    return (flat[start : start + length] for start in range(0, len(flat), length))
+
+
 @functools.cache
-def _extreme(op: str, dtype: np.dtype[Any]) -> MPI.Op:
-    """MPI's own maximum may drop a NaN, and differently on each rank."""
-    pick = np.maximum if op == "max" else np.minimum
+def _reduction(op: str, dtype: np.dtype[Any]) -> MPI.Op:
+    """MPI's maximum may drop a NaN, and Open MPI's sum of small integers partly saturates."""
+    ufunc = {"max": np.maximum, "min": np.minimum}.get(op, np.add)
+    if ufunc is np.add and dtype.itemsize >= 4:
+        return MPI.SUM
 
     def combine(earlier: Any, later: Any, _: MPI.Datatype) -> None:
         result = np.frombuffer(later, dtype)
-        pick(np.frombuffer(earlier, dtype), result, out=result)
+        ufunc(np.frombuffer(earlier, dtype), result, out=result)
 
     return MPI.Op.Create(combine, commute=False)

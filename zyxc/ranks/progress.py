@@ -1,10 +1,8 @@
-"""Driving conversations with the other ranks, one at a time and in the order they were begun.
+"""The progress engine: runs `Conversation` coroutines one at a time, in FIFO order.
 
-MPI moves data only while it is being called. So a thread of its own polls while the program
+MPI moves data only while it is being called. So a background thread polls while the program
 computes, and the program's thread polls once it needs a result.
 """
-
-from __future__ import annotations
 
 import collections
 import os
@@ -48,7 +46,7 @@ class Job(Generic[T]):
         return 0.0 if self._pending.is_transfer else time.monotonic() - self._since
 
     def advance(self) -> None:
-        """As far as it can go without waiting."""
+        """Run the coroutine until it would block."""
         try:
             while self._pending.is_done():
                 self._pending, self._since = next(self._conversation), time.monotonic()
@@ -69,16 +67,16 @@ class Progress:
         threading.Thread(target=self._in_background, name="zyxc-ranks", daemon=True).start()
 
     def begin(self, conversation: Conversation[T]) -> Job[T]:
-        """Leave it to the background."""
+        """Queue it for the background thread."""
         self._jobs.append(job := Job(conversation))
         self._is_needed.set()
         return job
 
-    def finish(self, job: Job[Any]) -> None:
+    def finish(self, job: Job[Any], gives_up: Callable[[], bool] = lambda: False) -> None:
         """Wait for `job`. This spins on a transfer, and soon sleeps if a rank is late."""
         began = time.monotonic()
         with self._polling:
-            while (first := self._advance()) and not job.is_done:
+            while (first := self._advance()) and not job.is_done and not gives_up():
                 interrupts.deliver()
                 waited = min(first.idle_seconds, time.monotonic() - began)
                 if waited < _SPIN_SECONDS:
@@ -94,7 +92,7 @@ class Progress:
         return job.value
 
     def _advance(self) -> Job[Any] | None:
-        """The job that the others are now waiting behind, if any."""
+        """Advance the queue. Returns the job that blocks it, if any."""
         while self._jobs:
             first = self._jobs[0]
             first.advance()

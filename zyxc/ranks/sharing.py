@@ -8,7 +8,7 @@ from zyxc.ranks.world import peers
 def made_once(key: str, make: Callable[[], bytes]) -> bytes | None:
     """Call `make` on the first of the ranks that are asking for `key`, while the others sleep.
 
-    Those get its result. None says that there is none: this rank called `make`, or `make` raised.
+    The others get its result. None means that this rank called `make`, or `make` raised.
     """
     job = peers()
     if job is None:

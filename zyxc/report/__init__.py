@@ -1,1 +1,1 @@
-"""A plan, for people: as text and as one self-contained page."""
+"""Reports on a plan, as text and as a self-contained HTML page."""

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from zyxc.autotune_db import Trial
-from zyxc.plan.account import Block
-from zyxc.report.findings import Findings, Group
+from zyxc.plan.explain.explanation import ArenaBuffer
+from zyxc.report.plan_report import KernelGroup, PlanReport
 from zyxc.report.units import decimal, duration, size
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 86, 14, 12, 40
@@ -47,18 +46,18 @@ class Axis(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """Two axes, and where they lie in a picture."""
+    """A chart's two axes and its size in pixels."""
 
-    across: Axis
-    up: Axis
+    x_axis: Axis
+    y_axis: Axis
     width: int
     height: int
 
     def x(self, value: float) -> float:
-        return round(_LEFT + self.across.fraction(value) * (self.width - _LEFT - _RIGHT), 1)
+        return round(_LEFT + self.x_axis.fraction(value) * (self.width - _LEFT - _RIGHT), 1)
 
     def y(self, value: float) -> float:
-        return round(_TOP + (1 - self.up.fraction(value)) * (self.height - _TOP - _BOTTOM), 1)
+        return round(_TOP + (1 - self.y_axis.fraction(value)) * (self.height - _TOP - _BOTTOM), 1)
 
     def points(self, pairs: Iterable[tuple[float, float]]) -> str:
         return " ".join(f"{self.x(x)},{self.y(y)}" for x, y in pairs)
@@ -70,35 +69,30 @@ class Frame(NamedTuple):
 class Roofline(NamedTuple):
     frame: Frame
     roofs: list[tuple[str, str]]  # points, and a label
-    dots: list[tuple[Group, float, float, float]]  # with x, y and a radius
+    dots: list[tuple[KernelGroup, float, float, float]]  # with x, y and a radius
 
 
-def roofline(findings: Findings) -> Roofline | None:
+def roofline(report: PlanReport) -> Roofline | None:
     """None if no kernel does arithmetic on floats."""
-    groups = [group for group in findings.by_code if group.seconds and group.kernels[0].work.flop]
+    groups = [group for group in report.by_code if group.seconds and group.kernels[0].info.flop]
     if not groups:
         return None
     firsts = [group.kernels[0] for group in groups]
-    intensities = [kernel.work.flop / max(kernel.work.nbytes, 1) for kernel in firsts]
-    rates = [kernel.work.flop / kernel.seconds for kernel in firsts]
-    peak, bandwidths = findings.ceilings
+    intensities = [kernel.info.flop / max(kernel.info.nbytes, 1) for kernel in firsts]
+    rates = [kernel.info.flop / kernel.seconds for kernel in firsts]
+    peak, bandwidths = report.ceilings
     ends = {at: bandwidths[at] for at in (min(bandwidths), max(bandwidths))}
     ridges = [factor * peak / bandwidth for bandwidth in ends.values() for factor in (0.5, 2)]
-    across = Axis.logarithmic([*intensities, *ridges], lambda value: f"{value:g}")
-    floor = across.low * min(ends.values())
-    up = Axis.logarithmic([*rates, peak * 1.3, floor], functools.partial(decimal, unit="FLOP/s"))
-    frame = Frame(across, up, _WIDE, 340)
-    roofs = [
-        (
-            frame.points(
-                [(across.low, across.low * rate), (peak / rate, peak), (across.high, peak)]
-            ),
-            f"{decimal(rate, 'B/s')} within {size(footprint)}",
-        )
-        for footprint, rate in ends.items()
-    ]
+    x_axis = Axis.logarithmic([*intensities, *ridges], lambda value: f"{value:g}")
+    floor = x_axis.low * min(ends.values())
+    y_axis = Axis.logarithmic([*rates, peak * 1.3, floor], lambda rate: decimal(rate, "FLOP/s"))
+    frame = Frame(x_axis, y_axis, _WIDE, 340)
+    roofs = []
+    for footprint, rate in ends.items():
+        corners = [(x_axis.low, x_axis.low * rate), (peak / rate, peak), (x_axis.high, peak)]
+        roofs.append((frame.points(corners), f"{decimal(rate, 'B/s')} within {size(footprint)}"))
     dots = [
-        (group, frame.x(x), frame.y(y), round(3 + 14 * math.sqrt(findings.share(group.seconds)), 1))
+        (group, frame.x(x), frame.y(y), round(3 + 14 * math.sqrt(report.share(group.seconds)), 1))
         for group, x, y in zip(groups, intensities, rates, strict=True)
     ]
     return Roofline(frame, roofs, dots)
@@ -120,7 +114,7 @@ def tuning_curve(trials: Sequence[Trial]) -> Curve | None:
     frame = Frame(Axis.counting(len(trials)), Axis.logarithmic(times, duration), _NARROW, 180)
     lows = itertools.accumulate((trial.seconds or math.inf for trial in trials), min)
     dots = [
-        (trial, frame.x(number), frame.y(trial.seconds or frame.up.high))
+        (trial, frame.x(number), frame.y(trial.seconds or frame.y_axis.high))
         for number, trial in enumerate(trials, 1)
     ]
     best = frame.stairs((number, low) for number, low in enumerate(lows, 1) if low < math.inf)
@@ -129,14 +123,14 @@ def tuning_curve(trials: Sequence[Trial]) -> Curve | None:
 
 class Timeline(NamedTuple):
     frame: Frame
-    blocks: list[tuple[Block, float, float, float, float]]  # with x, y, width and height
+    blocks: list[tuple[ArenaBuffer, float, float, float, float]]  # with x, y, width and height
     live: str  # points
     arena_bytes: int
-    most_live_bytes: int
-    fullest: int  # the kernel during which that many are live
+    peak_live_bytes: int
+    peak_kernel: int  # the kernel during which that many are live
 
 
-def timeline(blocks: Sequence[Block]) -> Timeline | None:
+def timeline(blocks: Sequence[ArenaBuffer]) -> Timeline | None:
     """None if nothing is kept between kernels."""
     top = max((block.offset + block.nbytes for block in blocks), default=0)
     if not top:
@@ -147,14 +141,14 @@ def timeline(blocks: Sequence[Block]) -> Timeline | None:
         changes[block.last + 1] -= block.nbytes
     live = list(itertools.accumulate(changes[:-1]))
     step = 1 << (top // _TICKS).bit_length()
-    up = Axis(0, top * 1.04, False, [(at, size(at)) for at in range(0, top + 1, step)])
-    frame = Frame(Axis.counting(len(live)), up, _WIDE, 260)
+    y_axis = Axis(0, top * 1.04, False, [(at, size(at)) for at in range(0, top + 1, step)])
+    frame = Frame(Axis.counting(len(live)), y_axis, _WIDE, 260)
 
-    def placed(block: Block) -> tuple[Block, float, float, float, float]:
+    def placed(block: ArenaBuffer) -> tuple[ArenaBuffer, float, float, float, float]:
         x, y = frame.x(block.first + 0.5), frame.y(block.offset + block.nbytes)
         width, height = frame.x(block.last + 1.5) - x, frame.y(block.offset) - y
         return block, x, y, round(width, 1), round(height, 1)
 
     visible = [each for each in map(placed, blocks) if each[-1]]
-    fullest = live.index(max(live)) + 1
-    return Timeline(frame, visible, frame.stairs(enumerate(live, 1)), top, max(live), fullest)
+    peak_kernel = live.index(max(live)) + 1
+    return Timeline(frame, visible, frame.stairs(enumerate(live, 1)), top, max(live), peak_kernel)

@@ -4,15 +4,13 @@ The graph has a fixed number of columns and grows downwards in about the order o
 a plan of any size is read by scrolling one way. Long edges keep to the gaps between the columns.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from zyxc.report.findings import Kernel
+from zyxc.report.plan_report import KernelReport
 
 WIDTH, HEIGHT = 164, 38
 _COLUMNS = 4
@@ -22,7 +20,7 @@ _NEAR = 2  # rows
 
 
 class Box(NamedTuple):
-    kernel: Kernel
+    kernel: KernelReport
     x: int
     y: int
     heat: float  # from 0 to 1, for the slowest kernel
@@ -42,28 +40,28 @@ class Graph(NamedTuple):
     height: int
 
 
-def laid_out(kernels: Sequence[Kernel]) -> Graph:
+def laid_out(kernels: Sequence[KernelReport]) -> Graph:
     cells = _cells(kernels)
-    slowest = max((kernel.seconds for kernel in kernels if not kernel.is_setup), default=0)
+    slowest = max((kernel.seconds for kernel in kernels if not kernel.is_prepack), default=0)
     boxes = []
     for kernel in kernels:
         row, column = cells[kernel.number - 1]
-        heat = 0 if kernel.is_setup else math.sqrt(kernel.seconds / slowest)
+        heat = 0 if kernel.is_prepack else math.sqrt(kernel.seconds / slowest)
         boxes.append(
             Box(kernel, _GAP + column * (WIDTH + _GAP), 4 + row * (HEIGHT + _ROW_GAP), heat)
         )
-    edges = [_edge(boxes[at], box) for box in boxes for at in box.kernel.work.producers]
+    edges = [_edge(boxes[at], box) for box in boxes for at in box.kernel.info.producers]
     bottom = max((box.y for box in boxes), default=0) + HEIGHT
     return Graph(boxes, edges, _COLUMNS * (WIDTH + _GAP) + _GAP, bottom + 4)
 
 
-def _cells(kernels: Sequence[Kernel]) -> dict[int, tuple[int, int]]:
+def _cells(kernels: Sequence[KernelReport]) -> dict[int, tuple[int, int]]:
     """The row and column of each kernel: below its producers, and as near to them as is free."""
     cells: dict[int, tuple[int, int]] = {}
     taken: set[tuple[int, int]] = set()
     lowest = 0
-    for kernel in sorted(kernels, key=lambda kernel: not kernel.is_setup):
-        above = [cells[at] for at in kernel.work.producers]
+    for kernel in sorted(kernels, key=lambda kernel: not kernel.is_prepack):
+        above = [cells[at] for at in kernel.info.producers]
         first = max([lowest - 1, 0, *(row + 1 for row, _ in above)])
         near = [column for row, column in above if row >= first - _NEAR]
         middle = statistics.fmean(near or [(_COLUMNS - 1) / 2])

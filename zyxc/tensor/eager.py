@@ -1,8 +1,7 @@
-"""Computing lazy values when they are needed."""
+"""Lazy evaluation: when pending tensors are computed, and whether by NumPy or a compiled plan."""
 
 import contextlib
 import dataclasses
-import math
 import os
 import threading
 import weakref
@@ -11,30 +10,30 @@ from typing import TypeAlias
 
 import numpy as np
 
+from zyxc.backends.fast_numpy import interpret
 from zyxc.errors import TapeError, ZyxcError
 from zyxc.graph import build
 from zyxc.graph.checks import ERRORS
 from zyxc.graph.collectives import is_collective
 from zyxc.graph.dtypes import Array
-from zyxc.graph.interpreter import interpret
+from zyxc.graph.encoded import encoding_of
 from zyxc.graph.limits import require_memory
 from zyxc.graph.memory import Contents, Resident
 from zyxc.graph.node import Node, ancestors
 from zyxc.graph.ops import LEAVES, MARKERS, VIEWS, Op
 from zyxc.graph.program import Program
+from zyxc.graph.sizes.binding import specialized
+from zyxc.graph.sizes.symbols import value_of
 from zyxc.plan import Options, run_once
-from zyxc.tensor.recording import Cell, on_open_tape, repoint, thread
+from zyxc.plan.tiering import estimate_ops
+from zyxc.tensor.tracing.recording import Cell, on_open_tape, repoint, thread
 
-# Past this many pending nodes, or as much memory (see `build.settle`), a value is computed.
+# Past this many pending nodes, or as much memory (see `build.cache_value`), a value is computed.
 PENDING_LIMIT = 1024
-# Below this many element operations, NumPy is done before a compiler would have started.
-_WORTH_COMPILING = 1 << 22
-_MULTIPLY_ADDS_PER_OPERATION = 32
-_PASS_ON = VIEWS | MARKERS
-_COST_NOTHING = LEAVES | _PASS_ON
-# A kernel computes only the elements of these that it reads.
-_STORED_BY_NUMPY = frozenset({Op.IOTA, Op.PAD, Op.CONCAT})
-_STORES_PER_OPERATION = 16
+# Below this many element operations, work stays on NumPy however often it comes.
+_MIN_OPS_TO_COMPILE = 1 << 22
+_VIEWS_AND_MARKERS = VIEWS | MARKERS
+_FREE_OPS = LEAVES | _VIEWS_AND_MARKERS
 
 # Held while a replay updates state in place, and by whoever reads or assigns what may be state.
 state_lock = threading.RLock()
@@ -48,13 +47,13 @@ os.register_at_fork(
 _Cells: TypeAlias = list[weakref.ref[Cell]]
 
 
-class _Waiting(threading.local):
-    """This thread's lazy tensors, by the serial of the node that each pointed at when it came."""
+class _LazyTensors(threading.local):
+    """This thread's lazy tensors, by the serial of each one's node at the time it was added."""
 
     def __init__(self) -> None:
         self.single: dict[int, _Cells] = {}
         self.groups: dict[int, _Cells] = {}
-        self._room = PENDING_LIMIT
+        self._until_sweep = PENDING_LIMIT
 
     def add(self, cell: Cell) -> None:
         serial = cell._node.serial
@@ -69,21 +68,21 @@ class _Waiting(threading.local):
         self._count(len(cells))
 
     def _count(self, added: int) -> None:
-        """Sweep out what is dead or has moved on, whenever the tables have about doubled."""
-        self._room -= added
-        if self._room < 0:
+        """Drop dead and reassigned tensors whenever the tables have about doubled."""
+        self._until_sweep -= added
+        if self._until_sweep < 0:
             self.single, self.groups = (
-                {cell._node.serial: table[cell._node.serial] for cell in _current(table, table)}
+                {cell._node.serial: table[cell._node.serial] for cell in _live_cells(table, table)}
                 for table in (self.single, self.groups)
             )
-            self._room = PENDING_LIMIT + len(self.single) + len(self.groups)
+            self._until_sweep = PENDING_LIMIT + len(self.single) + len(self.groups)
 
 
-_waiting = _Waiting()
+_lazy = _LazyTensors()
 
 
-def _current(table: dict[int, _Cells], serials: Iterable[int]) -> list[Cell]:
-    """The tensors filed under `serials` that still point where they did."""
+def _live_cells(table: dict[int, _Cells], serials: Iterable[int]) -> list[Cell]:
+    """The live tensors listed under `serials` that have not been repointed since."""
     lists = {id(cells): cells for cells in map(table.get, list(serials)) if cells}
     return [
         cell
@@ -98,45 +97,45 @@ def is_known(node: Node) -> bool:
 
 
 def defer(cell: Cell) -> None:
-    """Leave `cell` lazy, unless too much is now waiting on it."""
+    """Leave `cell` lazy, unless its pending graph has grown too large."""
     node = cell._node
     if node.op is Op.DATA:
         return
-    _waiting.add(cell)
+    _lazy.add(cell)
     if node.pending > PENDING_LIMIT:
-        # The running figure counts shared ancestors once per path, so count properly first.
-        waiting = ancestors([node])
-        node.pending = sum(1 if source.inputs else source.pending for source in waiting)
-        if node.op not in _COST_NOTHING:
+        # `pending` counts a shared ancestor once per path, so recount exactly first.
+        graph = ancestors([node])
+        node.pending = sum(1 if source.inputs else source.pending for source in graph)
+        if node.op not in _FREE_OPS:
             weight = node.pending
         else:
-            # Computing a view pays only if it ends a long chain, and repeats none of its data.
-            held = sum(each.size for each in waiting if each.op not in _PASS_ON)
-            weight = len(waiting) if node.size <= held else 0
+            # Materialize a view only if it ends a long chain and does not broadcast its data.
+            stored_size = sum(each.size for each in graph if each.op not in _VIEWS_AND_MARKERS)
+            weight = len(graph) if value_of(node.size) <= value_of(stored_size) else 0
         if weight > PENDING_LIMIT // 2:
             realize([cell])
 
 
 def defer_together(cells: Sequence[Cell]) -> None:
     """Compute all of `cells` when one is needed, since they share most of their work."""
-    _waiting.add_group(cells)
+    _lazy.add_group(cells)
 
 
 def realize_all() -> None:
-    tables = _waiting.single, _waiting.groups
-    realize([cell for table in tables for cell in _current(table, table)])
+    tables = _lazy.single, _lazy.groups
+    realize([cell for table in tables for cell in _live_cells(table, table)])
 
 
 def realize(cells: Sequence[Cell]) -> None:
-    """Compute the values of `cells`, and those of live tensors on the way, in one program."""
+    """Compute `cells`, and the live intermediate tensors that they depend on, in one program."""
     wanted = [cell._node for cell in cells if not is_known(cell._node)]
     others: list[Cell] = []
     if wanted:
-        passed = [node.serial for node in ancestors(wanted, is_known) if node.value is None]
-        others = [cell for cell in _current(_waiting.single, passed) if _has_work(cell._node)]
-        others += _current(_waiting.groups, passed)
+        serials = [node.serial for node in ancestors(wanted, is_known) if node.value is None]
+        others = [cell for cell in _live_cells(_lazy.single, serials) if _has_work(cell._node)]
+        others += _live_cells(_lazy.groups, serials)
         if not {cell._node for cell in others} <= {*wanted}:
-            # What goes wrong with a value that nobody asked for must not surface here.
+            # An error in a value that was not requested must not be raised here.
             with contextlib.suppress(ZyxcError, MemoryError, *ERRORS.values()):
                 _compute([*wanted, *(cell._node for cell in others)], is_optional=True)
         _compute(wanted)
@@ -144,20 +143,20 @@ def realize(cells: Sequence[Cell]) -> None:
         for cell in (*cells, *others):
             node = cell._node
             if node.value is not None and node.op is not Op.DATA and not on_open_tape(node):
-                repoint(cell, build.data(node.value, node.device))
+                repoint(cell, build.data(node.value, node.device, node.shape))
 
 
-def exchange(alongside: Sequence[Cell] = ()) -> None:
-    """Send the collectives that no open tape holds, and compute `alongside` by the same program."""
-    if due := [node for node in thread.unsent if not on_open_tape(node)]:
-        _compute([*due, *(cell._node for cell in alongside)])
+def flush_collectives(alongside: Sequence[Cell] = ()) -> None:
+    """Run the collectives that are on no open tape, and compute `alongside` in the same program."""
+    if unsent := [node for node in thread.unsent if not on_open_tape(node)]:
+        _compute([*unsent, *(cell._node for cell in alongside)])
         realize(alongside)
 
 
 def _has_work(node: Node) -> bool:
     while node.op in MARKERS:
         node = node.inputs[0]
-    return node.op not in _COST_NOTHING or node.op is Op.CONCAT
+    return node.op not in _FREE_OPS or node.op is Op.CONCAT
 
 
 def arrays_of(nodes: Sequence[Node]) -> list[Array]:
@@ -173,38 +172,38 @@ def stored_values(nodes: Sequence[Node]) -> list[Contents]:
 
 
 def _compute(nodes: Iterable[Node], is_optional: bool = False) -> None:
-    """Work that `is_optional` is left undone if it takes a collective."""
+    """With `is_optional`, nothing is computed if a collective would be needed."""
     wanted = list(dict.fromkeys(node for node in nodes if not is_known(node)))
-    if not wanted:
+    for node in wanted:
+        if encoded := encoding_of(node):  # A copy of a narrow weight stays narrow.
+            node.value = encoded
+    if not (wanted := [node for node in wanted if node.value is None]):
         return
     history = ancestors(wanted, is_known)
     if needed := [node for node in history if is_collective(node.attr) and node.value is None]:
         if is_optional:
             return
-        # Their results are kept, so that no later read on one rank alone sends them again.
+        # Cache their results, so that a later read on a single rank does not send them again.
         wanted = list(dict.fromkeys([*wanted, *take_collectives(needed)]))
         history = ancestors(wanted, is_known)
     known = [node for node in history if is_known(node)]
-    program = Program.capture(known, wanted)
+    program = specialized(Program.capture(known, wanted))
     inputs = stored_values(known)
     results: Sequence[Contents]
     fetched = sum(each.nbytes for each in inputs if isinstance(each, Resident))
-    if _operations(program) + fetched < _WORTH_COMPILING:
-        require_memory(sum(node.nbytes for node in wanted), "the values asked for")
+    if estimate_ops(program) + fetched < _MIN_OPS_TO_COMPILE and not program.calls_forced_pattern:
+        require_memory(sum(value_of(node.nbytes) for node in wanted), "the values asked for")
         results = interpret(program, list(map(np.asarray, inputs)))
     else:
         device = next((node.device for node in wanted if node.device), None)
         options = dataclasses.replace(Options.resolve(device=device, tune=0), is_eager=True)
-        results = run_once(program, inputs, options)
+        results = run_once(program, inputs, options, is_tiered=True)
     for node, result in zip(wanted, results, strict=True):
-        build.settle(node, result)
+        build.cache_value(node, result)
 
 
 def take_collectives(needed: Sequence[Node]) -> list[Node]:
-    """Those `needed` and all that are due before them, which the caller is now to send.
-
-    So they go in the order of the calls, whichever value a rank happens to read first.
-    """
+    """Dequeue `needed` and all earlier collectives, so that every rank runs them in call order."""
     unsent = thread.unsent
     if not set(needed) <= set(unsent):
         raise TapeError(
@@ -214,19 +213,3 @@ def take_collectives(needed: Sequence[Node]) -> list[Node]:
     count = unsent.index(needed[-1]) + 1 if needed else 0
     taken, unsent[:count] = unsent[:count], []
     return taken
-
-
-def _operations(program: Program) -> int:
-    """Roughly how many elements NumPy would work on."""
-    steps, total = program.instructions, 0
-    for op, operands, shape, _, attr in steps[program.input_count :]:
-        size = math.prod(steps[operands[0]].shape if op is Op.REDUCE else shape)
-        if op is Op.CONTRACT:
-            left = zip(attr.left, steps[operands[0]].shape, strict=True)
-            depth = math.prod(length for label, length in left if label < 0)
-            total += size * (1 + depth // _MULTIPLY_ADDS_PER_OPERATION)
-        elif op not in _COST_NOTHING:
-            total += size
-        elif op in _STORED_BY_NUMPY:
-            total += size // _STORES_PER_OPERATION
-    return total

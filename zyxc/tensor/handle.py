@@ -1,24 +1,27 @@
-"""What a tensor is before it has any ops: a handle on a value, and the ways in and out of it."""
+"""The base of `Tensor`: a handle on a graph node, with construction, assignment and reading."""
 
 from __future__ import annotations
 
-import math
 import numbers
-import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from zyxc.backends.devices import ON_HOST, canonical_device, is_in, moved
+from zyxc.backends.devices import ON_HOST, canonical_device, copy_to_gpu, is_on_gpu, shared_gpu
 from zyxc.errors import DTypeError, ShapeError
-from zyxc.graph import build, gradients
+from zyxc.graph import build
 from zyxc.graph.dtypes import AnyDType, Array, DType, as_dtype
+from zyxc.graph.encoded import Encoded
+from zyxc.graph.limits import MAX_AXES
 from zyxc.graph.memory import Contents, copied
-from zyxc.graph.node import Node, Shape, form, next_serial
+from zyxc.graph.node import Node, Shape, constant, next_serial, type_text
 from zyxc.graph.ops import Op
-from zyxc.tensor import eager
-from zyxc.tensor.recording import Cell, note_op, note_read, repoint, thread
+from zyxc.graph.sizes import symbols
+from zyxc.graph.sizes.symbols import Real, Size
+from zyxc.graph.transforms import gradients
+from zyxc.tensor import dlpack, eager
+from zyxc.tensor.tracing.recording import Cell, Role, note_op, note_read, repoint, thread
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -30,7 +33,7 @@ _DATA, _ALIAS = Op.DATA, Op.ALIAS
 
 
 class Handle(Cell):
-    """The base of `Tensor`. The op families build on this, and `Tensor` gathers them."""
+    """A tensor without ops. The op library depends on this class, and `Tensor` adds the ops."""
 
     __slots__ = ()
     _tensor_class: ClassVar[type[Tensor]]
@@ -40,12 +43,15 @@ class Handle(Cell):
         wanted = None if dtype is None else as_dtype(dtype)
         if isinstance(data, Handle):
             node = build.alias(build.cast(node_of(data), wanted or data.dtype))
+        elif Size.is_in_use and _has_sizes(data):
+            node = _of_sizes(data, wanted)
         else:
             node = build.data(_to_array(data, wanted))
         if device is not None:
             node = on_device(node, canonical_device(device))
         self._node = node
-        self._born = node.serial
+        self._created_at = node.serial
+        self._role = None
         if node.inputs:
             _note_result(self)
 
@@ -76,19 +82,20 @@ class Handle(Cell):
         if isinstance(value, bool | int | float) and not isinstance(value, np.generic):
             if isinstance(value, float) and not self.dtype.is_float:
                 raise DTypeError(f"assign: {value} is not a value of {self.dtype}; give an integer")
-            value = from_array(
-                copied(np.full(self.shape, _to_array(value, self.dtype)), self.dtype)
-            )
+            exact = tuple(map(symbols.value_of, self.shape))
+            filled = copied(np.full(exact, _to_array(value, self.dtype)), self.dtype)
+            value = view_of(build.data(filled, None, self.shape))
         elif not isinstance(value, Handle):
             value = Handle(value, self.dtype if isinstance(value, list | tuple) else None)
         old, new = self._node, value._node
         if new.shape != old.shape or new.dtype is not old.dtype:
             error = ShapeError if value.shape != self.shape else DTypeError
             raise error(
-                f"assign keeps shape and dtype, but the tensor is {form(self.shape, self.dtype)} "
-                f"and the value is {form(value.shape, value.dtype)}; reshape or cast the value"
+                "assign keeps shape and dtype, but the tensor is "
+                f"{type_text(self.shape, self.dtype)} and the value is "
+                f"{type_text(value.shape, value.dtype)}; reshape or cast the value"
             )
-        node = node_of(value)
+        node = build.reshape(node_of(value), old.shape)  # They may be equal only by a guard.
         if old.device not in (None, node.device):
             node = build.alias(node)
             node.device = old.device
@@ -111,7 +118,7 @@ class Handle(Cell):
 
     def item(self) -> Any:
         """The only element, as a Python scalar."""
-        if math.prod(self._node.shape) != 1:
+        if symbols.value_of(self._node.size) != 1:
             raise ShapeError(
                 f"item needs exactly one element, but the shape is {self.shape}; "
                 "reduce or index the tensor first, or use tolist()"
@@ -124,10 +131,10 @@ class Handle(Cell):
     def _read(self, extract: Callable[[Array], T]) -> T:
         if thread.open:
             note_read(node_of(self))
-        return _extracted(self, extract)
+        return _read_value(self, extract)
 
     def __bool__(self) -> bool:
-        if self._node.size != 1:
+        if symbols.value_of(self._node.size) != 1:
             raise ShapeError(
                 f"the truth of a tensor of shape {self.shape} is ambiguous; use any() or all()"
             )
@@ -140,8 +147,10 @@ class Handle(Cell):
         return int(self.item())
 
     def __index__(self) -> int:
-        if self.dtype.is_float or self._node.size != 1:
-            raise DTypeError(f"only one integer is an index, not {form(self.shape, self.dtype)}")
+        if self.dtype.is_float or symbols.value_of(self._node.size) != 1:
+            raise DTypeError(
+                f"only one integer is an index, not {type_text(self.shape, self.dtype)}"
+            )
         return int(self.item())
 
     def __len__(self) -> int:
@@ -154,17 +163,35 @@ class Handle(Cell):
             raise ValueError("a tensor is a value and shares no memory; allow a copy")
         return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
 
-    def __dlpack__(self, **options: Any) -> Any:
-        return self.numpy().__dlpack__(**options)
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        if copy is False:
+            raise BufferError("a tensor is a value and shares no memory; allow a copy")
+        # A consumer that names no stream, as NumPy, knows of no GPU.
+        wanted = options.get("dl_device") or (dlpack.CUDA if "stream" in options else dlpack.CPU,)
+        if wanted[0] == dlpack.CPU or not self.device.startswith("cuda"):
+            return dlpack.to_capsule(self.numpy(), **options)
+        if thread.open:
+            note_read(node_of(self))
+        gpu = shared_gpu(self.device)
+        with eager.state_lock:
+            eager.realize([self])
+            own = gpu.copied(*eager.stored_values([self._node]))
+        return dlpack.to_device_capsule(gpu, own, options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return np.empty(0).__dlpack_device__()
+        if self.device.startswith("cuda"):
+            return dlpack.CUDA, shared_gpu(self.device).ordinal
+        return dlpack.CPU, 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.numpy(), None, self._node.device)
+        arguments = self.numpy(), None, self._node.device
+        role = self._role and Role(self._role.requires_grad)
+        return type(self), arguments, (None, {"_role": role})
 
     def __repr__(self) -> str:
-        # Showing a value cannot steer the program, so it does not count as a read on a tape.
+        if self._node.pending < 0:
+            return f"Tensor(traced {type_text(self.shape, self.dtype)})"
+        # Printing cannot affect control flow, so a tape does not count it as a read.
         values = np.array2string(value_of(self), separator=", ", prefix="Tensor(")
         return f"Tensor({values}, dtype={self.dtype!r})"
 
@@ -173,14 +200,14 @@ class Handle(Cell):
 
 
 def on_device(node: Node, device: str) -> Node:
-    """The new `node`, on `device`. Off a tape, a value that is at hand goes there at once."""
+    """Place the new `node` on `device`. Outside a tape, a computed value is copied there now."""
     source = node.inputs[0] if node.op is _ALIAS else node
-    is_at_hand = source.op is _DATA and (source is node or not thread.open)
-    if is_at_hand and device not in ON_HOST:
+    is_computed = source.op is _DATA and (source is node or not thread.open)
+    if is_computed and device not in ON_HOST:
         with eager.state_lock:
             value = build.stored(source)
-            if not is_in(value, device):
-                return build.data(moved(value, device), device)
+            if not (is_on_gpu(value, device) or isinstance(value, Encoded)):
+                return build.data(copy_to_gpu(value, device), device, node.shape)
     node.device = device
     return node
 
@@ -195,31 +222,31 @@ def node_of(tensor: Cell) -> Node:
         eager.realize([tensor])
         node = tensor._node
     for recording in recordings:
-        node = recording.enter(tensor, node)
+        node = recording.capture(tensor, node)
     return node
 
 
 def original(tensor: Tensor) -> Tensor:
-    """The tensor by whose identity to file state about `tensor`, which under jit is a stand-in."""
+    """The real tensor behind a jit proxy, or else `tensor`. Key per-tensor state by its id."""
     found = thread.open[0].originals.get(id(tensor)) if thread.open else None
     if not isinstance(found, Handle._tensor_class):
         return tensor
-    node_of(found)  # The trace now holds for this very tensor alone.
+    node_of(found)  # This specializes the trace to this very tensor.
     return found
 
 
 def assign(tensor: Cell, node: Node) -> None:
     """Point `tensor` at the value of `node`, and let every open tape know."""
-    _point(tensor, build.alias(node) if thread.open else node)
+    _set_node(tensor, build.alias(node) if thread.open else node)
 
 
 def assign_new(tensor: Cell, node: Node) -> None:
     """`Tensor.assign` of a node that nothing else holds, and that so needs no alias."""
     node.device = tensor._node.device or node.device
-    _point(tensor, node)
+    _set_node(tensor, node)
 
 
-def _point(tensor: Cell, node: Node) -> None:
+def _set_node(tensor: Cell, node: Node) -> None:
     if recordings := thread.open:
         node_of(tensor)
         for recording in recordings:
@@ -232,18 +259,25 @@ def _point(tensor: Cell, node: Node) -> None:
         eager.defer(tensor)
 
 
-def view_of(node: Node) -> Tensor:
-    """A tensor that is `node` itself: no gradient source of its own, and never computed early."""
-    tensor = object.__new__(Handle._tensor_class)
+def view_of(node: Node, cls: type[Tensor] | None = None) -> Tensor:
+    """Wrap `node` with no alias or bookkeeping: not a distinct gradient source, and left lazy."""
+    tensor = object.__new__(cls or Handle._tensor_class)
     tensor._node = node
-    tensor._born = node.serial
+    tensor._created_at = node.serial
+    tensor._role = None
     return tensor
+
+
+def as_subclass(tensor: Tensor, cls: type[Tensor]) -> Tensor:
+    """`tensor` as the subclass that it had when traced, if that class is one of zyxc's."""
+    is_own = cls is not type(tensor) and cls.__module__.startswith("zyxc.")
+    return view_of(tensor._node, cls) if is_own else tensor
 
 
 def wrap(node: Node) -> Tensor:
     """The tensor that an op returns for `node`."""
-    # An op that changed nothing hands back another tensor's source: an older node, or the alias
-    # by which that tensor has just entered the tape.
+    # A no-op returns a node that another tensor owns: an older one, or the alias by which that
+    # tensor has just entered the tape. A new alias keeps their gradients apart.
     if thread.open and (next_serial() != node.serial + 1 or node.op is _ALIAS):
         node = build.alias(node)
     tensor = view_of(node)
@@ -252,30 +286,45 @@ def wrap(node: Node) -> Tensor:
 
 
 def _note_result(tensor: Cell) -> None:
-    if not (recordings := thread.open):
+    if recordings := thread.open:
+        note_op(recordings)
+    else:
         eager.defer(tensor)
-        return
-    note_op(recordings)
-    if (returned := recordings[0].returned) is not None:
-        returned.append(weakref.ref(tensor))
 
 
 def from_array(array: Contents, device: str | None = None) -> Tensor:
-    """A tensor that takes over `array`, under the terms of `build.data`."""
+    """A tensor that takes ownership of `array`; see `build.data`."""
     return view_of(build.data(array, device))
 
 
+def tensor_maker(shape: Shape, dtype: DType, device: str | None) -> Callable[[Contents], Tensor]:
+    """A faster `from_array` for one shape and dtype, for the outputs of replays."""
+    pending = build.data(np.broadcast_to(np.empty((), dtype.numpy), shape)).pending
+    new, cls = object.__new__, Handle._tensor_class
+
+    def make(array: Contents) -> Tensor:
+        node, tensor = new(Node), new(cls)
+        node.op, node.inputs, node.attr = _DATA, (), None
+        node.shape, node.dtype, node.device = shape, dtype, device
+        node.value, node.is_state, node.pending = array, False, pending
+        tensor._node, tensor._role = node, None
+        tensor._created_at = node.serial = next_serial()
+        return tensor
+
+    return make
+
+
 def value_of(tensor: Cell) -> Array:
-    """A copy of the value, for a use that no replay depends on: it is not noted as a read."""
-    return _extracted(tensor, np.ndarray.copy)
+    """A copy of the value that open tapes do not record as a read. No replay may depend on it."""
+    return _read_value(tensor, np.ndarray.copy)
 
 
-def _extracted(tensor: Cell, extract: Callable[[Array], T]) -> T:
-    """`extract` of the value, which another thread may be replaying into or assigning."""
+def _read_value(tensor: Cell, extract: Callable[[Array], T]) -> T:
+    """Apply `extract` to the value, safely while another thread replays into or assigns it."""
     node = tensor._node
     if node.op is _DATA and not node.is_state:
-        return extract(build.contents(node))
-    del node  # A replay that came first would have to copy state that is held.
+        return extract(node.value if type(node.value) is np.ndarray else build.contents(node))
+    del node  # Holding the node would force a concurrent replay to copy the state.
     with eager.state_lock:
         if tensor._node.op is _DATA:
             return extract(build.contents(tensor._node))
@@ -285,16 +334,16 @@ def _extracted(tensor: Cell, extract: Callable[[Array], T]) -> T:
 
 
 def peek(tensor: Cell) -> Array | None:
-    """The value if it is at hand, so that bad data can be refused early. Do not keep it."""
+    """The value if it is already on the host, for early validation. Do not keep the array."""
     value = tensor._node.value
     return value if isinstance(value, np.ndarray) else None
 
 
 def as_state(tensor: Tensor) -> Tensor:
-    """The value of `tensor` as a parameter or moment: what an open tape assigns to it persists."""
+    """`tensor` as persistent state, such as a parameter: assigns on an open tape carry over."""
     if thread.open:
         tensor = from_array(value_of(tensor), tensor._node.device)
-    tensor._born = -1
+    tensor._created_at = -1
     return tensor
 
 
@@ -313,6 +362,19 @@ def with_gradient(
         return [None if part is None else node_of(part) for part in rule(*map(view_of, nodes))]
 
     return wrap(gradients.with_gradient(node_of(value), list(map(node_of, sources)), on_nodes))
+
+
+def _has_sizes(data: Any) -> bool:
+    """Whether it is a size that varies, or a list with one that is no longer than a shape."""
+    is_short = isinstance(data, list | tuple) and len(data) <= MAX_AXES
+    return any(isinstance(each, Size | Real) for each in (data if is_short else [data]))
+
+
+def _of_sizes(data: Any, dtype: DType | None) -> Node:
+    if not isinstance(data, list | tuple):
+        return constant(data, (), dtype or (DType.F32 if isinstance(data, Real) else DType.I64))
+    dtype = dtype or as_dtype(_to_array(list(map(symbols.value_of, data)), None).dtype)
+    return build.concat([constant(each, (1,), dtype) for each in data], 0)
 
 
 def _to_array(data: Any, dtype: DType | None) -> Array:

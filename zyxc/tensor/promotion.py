@@ -1,4 +1,4 @@
-"""Bringing operands to one dtype and one shape, by PyTorch's rules."""
+"""Type promotion and broadcasting, by PyTorch's rules."""
 
 from __future__ import annotations
 
@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from zyxc.errors import DTypeError, ShapeError
-from zyxc.graph import build, gradients
+from zyxc.graph import build
 from zyxc.graph.dtypes import Array, DType, Scalar, as_dtype
 from zyxc.graph.node import Node, Shape, constant
+from zyxc.graph.sizes.dim import Dim
+from zyxc.graph.sizes.symbols import Real, Size, same, symbols_in
+from zyxc.graph.transforms import gradients
 from zyxc.tensor.handle import Handle, node_of
-from zyxc.tensor.recording import thread
+from zyxc.tensor.tracing.recording import thread
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -21,11 +24,12 @@ if TYPE_CHECKING:
 Operand: TypeAlias = "Tensor | Scalar | Array"
 Term: TypeAlias = Node | Scalar
 
-_SCALAR_TYPES = {bool: DType.Bool, int: DType.I64, float: DType.F32}
+_SCALAR_TYPES: dict[type, DType] = {bool: DType.Bool, int: DType.I64, float: DType.F32}
+_SCALAR_TYPES |= {Size: DType.I64, Dim: DType.I64, Real: DType.F32}
 
 
 def term_of(name: str, value: Any) -> Term:
-    """An operand as a node, or as a Python scalar, which has no width of its own."""
+    """An operand as a node, or as a Python scalar, which is weakly typed."""
     if isinstance(value, Handle):
         return node_of(value)
     if type(value) in _SCALAR_TYPES:
@@ -53,20 +57,21 @@ def array_node(name: str, value: Any) -> Node:
 
 
 def scalar_of(name: str, value: Any) -> Scalar:
-    """An argument that becomes part of the graph's structure. A tensor is read for it."""
+    """An argument that is baked into the graph as a constant. A tensor's value is read now."""
     value = value.item() if isinstance(value, Handle | np.ndarray | np.generic) else value
-    if not isinstance(value, int | float):
+    if not isinstance(value, int | float | Size | Real):
         raise DTypeError(f"{name} got {value!r} where it needs a real number; give one")
     term = term_of(name, value)
     assert not isinstance(term, Node)
     return term
 
 
-def held_by(name: str, value: Scalar, dtype: DType) -> Scalar:
+def in_range(name: str, value: Scalar, dtype: DType) -> Scalar:
     """`value`, unless it would overflow the integer type `dtype`."""
     if dtype.is_integer:
         lowest, highest = dtype.bounds
-        if not (math.isfinite(value) and lowest <= int(value) <= highest):
+        whole = value if isinstance(value, Size) or not math.isfinite(value) else int(value)
+        if not lowest <= whole <= highest:
             raise DTypeError(
                 f"{name}: {dtype} holds {lowest} to {highest}, not {value}; choose a wider dtype"
             )
@@ -105,7 +110,7 @@ def result_type(terms: Sequence[Term]) -> DType:
 
 
 def float_type(dtype: DType) -> DType:
-    """What an op with fractional results gives for `dtype`."""
+    """The result dtype, for an input of `dtype`, of an op that always returns floats."""
     return dtype if dtype.is_float else DType.F32
 
 
@@ -114,13 +119,14 @@ def broadcast_shapes(name: str, shapes: Sequence[Shape]) -> Shape:
     for shape in shapes:
         if not joint:
             joint = shape
-        elif shape != joint:
+        elif not same(shape, joint):
             rank = max(len(joint), len(shape))
             pairs = list(zip(_padded(joint, rank), _padded(shape, rank), strict=True))
             if any(a != b and a != 1 and b != 1 for a, b in pairs):
                 raise ShapeError(
                     f"{name} cannot broadcast {' with '.join(map(str, shapes))}: counting from the "
                     "last axis, sizes must be equal or 1; reshape or unsqueeze an operand"
+                    + (", and give axes that vary together one Dim" if symbols_in(pairs) else "")
                 )
             joint = tuple([b if a == 1 else a for a, b in pairs])
     return joint
@@ -137,31 +143,31 @@ def conformed(term: Term, shape: Shape, dtype: DType) -> Node:
 
 
 def aligned(name: str, terms: Sequence[Term], dtype: DType) -> list[Node]:
-    """`terms` as nodes of `dtype` and of their joint shape."""
+    """`terms` cast to `dtype` and broadcast to a common shape."""
     shape = broadcast_shapes(name, [term.shape for term in terms if isinstance(term, Node)])
     if dtype.is_integer:
         # As in PyTorch a scalar wraps around to a narrow type, but it has to fit in 64 bits.
         for term in terms:
             if not isinstance(term, Node):
-                held_by(name, term, DType.U64 if dtype is DType.U64 and term > 0 else DType.I64)
+                in_range(name, term, DType.U64 if dtype is DType.U64 and term > 0 else DType.I64)
     return [conformed(term, shape, dtype) for term in terms]
 
 
 def promoted(name: str, *operands: Any) -> list[Node]:
-    """`operands` as nodes of their joint dtype and shape."""
+    """`operands` promoted to a common dtype and broadcast to a common shape."""
     terms = [term_of(name, operand) for operand in operands]
     return aligned(name, terms, result_type(terms))
 
 
 def widened(name: str, *operands: Any, fractional: bool = False) -> tuple[list[Node], DType]:
-    """Like `promoted`, for an op of several steps: nodes to compute on, and the result's dtype."""
+    """Like `promoted`, but in the accumulator dtype. Also returns the dtype of the result."""
     terms = [term_of(name, operand) for operand in operands]
     dtype = float_type(result_type(terms)) if fractional else result_type(terms)
     return aligned(name, terms, dtype.accumulator), dtype
 
 
 def fractional(tensor: Tensor) -> tuple[Node, DType]:
-    """`widened` for the one operand of an op with fractional results."""
+    """`widened` for a unary op that always returns floats."""
     x = node_of(tensor)
     dtype = float_type(x.dtype)
     return build.cast(x, dtype.accumulator), dtype

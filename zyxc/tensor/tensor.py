@@ -9,13 +9,17 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from zyxc.errors import DTypeError
 from zyxc.graph.dtypes import DType
 from zyxc.graph.ops import Op
-from zyxc.tensor import (
+from zyxc.tensor import roles
+from zyxc.tensor.functional import FunctionalMethods
+from zyxc.tensor.handle import Handle
+from zyxc.tensor.ops import (
     activations,
     arithmetic,
     conversion,
     counting,
     creation,
     diagonals,
+    dynamic,
     indexing,
     joining,
     logic,
@@ -26,13 +30,11 @@ from zyxc.tensor import (
     scattering,
     views,
 )
-from zyxc.tensor.arithmetic import reflected
-from zyxc.tensor.functional import FunctionalMethods
-from zyxc.tensor.handle import Handle
+from zyxc.tensor.ops.arithmetic import reflected
 
 
-class _TwoForms:
-    """A name that is one function on the class and another method on a tensor."""
+class _FunctionOrMethod:
+    """A descriptor that gives one function on the class and a different method on instances."""
 
     def __init__(self, function: Callable[..., Tensor], method: Callable[..., Tensor]) -> None:
         self._function = function
@@ -50,12 +52,12 @@ def _refuse_uniform(self: Tensor, *arguments: Any, **keywords: Any) -> NoReturn:
 
 
 def _missing(self: Tensor, name: str) -> NoReturn:
-    """Point those who come from PyTorch to what they need instead."""
+    """Raise AttributeError, with a hint for attributes that only PyTorch has."""
     message = f"'Tensor' object has no attribute {name!r}"
-    if name in ("backward", "grad", "requires_grad", "requires_grad_"):
+    if name in ("backward", "grad"):
         message += "; record on a zyxc.Tape and call tape.gradient(target, sources)"
     elif name in ("values", "indices"):
-        message += "; max and min return the values alone, and argmax and argmin the indices"
+        message += "; only max(dim) and min(dim) give that, so otherwise use argmax and argmin"
     elif name == "data" or (name.endswith("_") and not name.startswith("_")):
         message += "; tensors are values, so compute the new one and pass it to assign()"
     raise AttributeError(message, name=name, obj=self)
@@ -77,6 +79,22 @@ class Tensor(FunctionalMethods):
     if not TYPE_CHECKING:
         __getattr__ = _missing
 
+    requires_grad = property(roles.requires_grad, roles.requires_grad_)  # type: ignore[arg-type]
+    requires_grad_ = roles.requires_grad_
+    __iadd__ = roles.augmented(arithmetic.add, "+")
+    __isub__ = roles.augmented(arithmetic.sub, "-")
+    __imul__ = roles.augmented(arithmetic.mul, "*")
+    __itruediv__ = roles.augmented(arithmetic.div, "/")
+    __ifloordiv__ = roles.augmented(arithmetic.floor_divide, "//")
+    __imod__ = roles.augmented(arithmetic.remainder, "%")
+    __ipow__ = roles.augmented(arithmetic.pow, "**")
+    __iand__ = roles.augmented(logic.bitwise_and, "&")
+    __ior__ = roles.augmented(logic.bitwise_or, "|")
+    __ixor__ = roles.augmented(logic.bitwise_xor, "^")
+    __imatmul__ = roles.augmented(FunctionalMethods.matmul, "@")
+
+    dynamic = dynamic.dynamic
+
     # Creation
     zeros = staticmethod(creation.zeros)
     ones = staticmethod(creation.ones)
@@ -97,7 +115,7 @@ class Tensor(FunctionalMethods):
     randn = staticmethod(random.randn)
     randint = staticmethod(random.randint)
     randperm = staticmethod(random.randperm)
-    uniform_ = _TwoForms(random.uniform_, _refuse_uniform)
+    uniform_ = _FunctionOrMethod(random.uniform_, _refuse_uniform)
     rand_like = random.rand_like
     randn_like = random.randn_like
     bernoulli = random.bernoulli
@@ -107,7 +125,7 @@ class Tensor(FunctionalMethods):
     dropout2d = random.dropout2d
     dropout3d = random.dropout3d
 
-    # Dtypes, devices and form
+    # Dtypes, devices and shape
     to = conversion.to
     cpu = conversion.cpu
     type_as = conversion.type_as
@@ -189,7 +207,7 @@ class Tensor(FunctionalMethods):
     allclose = logic.allclose
     equal = logic.equal
     __contains__ = logic.contains
-    where = _TwoForms(logic.where, logic.keep_where)
+    where = _FunctionOrMethod(logic.where, logic.keep_where)
     masked_fill = logic.masked_fill
     maximum = logic.maximum
     minimum = logic.minimum

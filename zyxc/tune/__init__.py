@@ -1,1 +1,1 @@
-"""Trying schedules on the device: checking their values, timing them and searching for better."""
+"""Autotuning: checking schedules on the device, timing them, and searching for faster ones."""

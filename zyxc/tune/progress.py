@@ -1,4 +1,4 @@
-"""Telling whoever is interested how a search is going."""
+"""Progress reports from a search to its listeners."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

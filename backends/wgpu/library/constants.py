@@ -18,13 +18,13 @@ def _inverse_tangent(inverse: int, sign: int) -> Fraction:
     return Fraction(sum(sign ** (k // 2) * (unit // (k * inverse**k)) for k in powers), unit)
 
 
-def _pieces(number: Fraction, bits: int, count: int) -> list[float]:
+def _terms(number: Fraction, bits: int, count: int) -> list[float]:
     """Floats that add up to `number`. All but the last have only that many bits."""
     if count == 1:
         return [float(number)]
     step = Fraction(2) ** (math.frexp(number)[1] - bits)
     first = number // step * step
-    return [float(first), *_pieces(number - first, bits, count - 1)]
+    return [float(first), *_terms(number - first, bits, count - 1)]
 
 
 def angle_loops(dtype: DType) -> tuple[int, int]:
@@ -62,10 +62,10 @@ def constants(dtype: DType) -> dict[str, str]:
         "LN2": float(ln2),
         "LOG2_E": float(1 / ln2),
         "LOG10_E": float(1 / ln10),
-        **dict(zip(("LN2_HIGH", "LN2_LOW"), _pieces(ln2, half, 2), strict=True)),
-        **dict(zip(("LOG10_2_HIGH", "LOG10_2_LOW"), _pieces(ln2 / ln10, half, 2), strict=True)),
+        **dict(zip(("LN2_HIGH", "LN2_LOW"), _terms(ln2, half, 2), strict=True)),
+        **dict(zip(("LOG10_2_HIGH", "LOG10_2_LOW"), _terms(ln2 / ln10, half, 2), strict=True)),
         "HALF_PI": float(half_pi),
-        **{f"HALF_PI_{at}": piece for at, piece in enumerate(_pieces(half_pi, half, 4))},
+        **{f"HALF_PI_{at}": term for at, term in enumerate(_terms(half_pi, half, 4))},
         "MANY_TURNS": 2.0**half,
         "ANGLE_COLUMNS": columns,
         "SIGNIFICAND_BYTES": significand_bytes,

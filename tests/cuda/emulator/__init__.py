@@ -19,8 +19,17 @@ def environment(folder):
     paths = [folder, Path(__file__).parents[3], os.environ.get("PYTHONPATH")]
     return {
         native.FOLDER: str(folder),
+        "TRITON_CACHE_DIR": str(folder / "triton"),
         "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
     }
+
+
+def libraries(folder):
+    """A folder in which zyxc finds cuBLASLt and cuDNN, once it is on the path."""
+    (file := folder / "nvidia/cu13/lib/libcublasLt.so.13").parent.mkdir(parents=True)
+    file.symlink_to(gpu().cublas.path)
+    (folder / "cudnn.py").write_text("from tests.cuda.emulator.cudnn_frontend import *\n")
+    return folder
 
 
 @functools.cache
@@ -32,8 +41,7 @@ def gpu():
 
     def compiled(self, code, original=Compiler.compiled):
         image, log = original(self, code)
-        source = "\n".join([*(code.support or ()), code.source])
-        return image._replace(contents=hardware.with_source(image.contents, source)), log
+        return hardware.with_source(image, code), log
 
     Compiler.compiled = compiled
     driver = libcuda.Driver()

@@ -1,5 +1,6 @@
-// Runs a grid on one core. A warp runs as far as it can before the next starts, so a missing barrier
-// gives wrong values. The instructions follow the PTX manual, and know nothing of zyxc's templates.
+// Runs a grid on one core, for CUDA or HIP. A warp runs as far as it can before the next starts, so
+// a missing barrier gives wrong values. The instructions follow the PTX manual, and know nothing of
+// zyxc's templates.
 
 #include <setjmp.h>
 #include <signal.h>
@@ -13,7 +14,7 @@ dim3 gridDim, blockDim, blockIdx, threadIdx;
 
 namespace {
 
-const int WARP = 32, MOST_THREADS = 1024, STACK_BYTES = 1 << 18;
+const int MOST_THREADS = 1024, STACK_BYTES = 1 << 18;
 const int FAULTS[] = {SIGSEGV, SIGBUS, SIGILL, SIGTRAP};
 
 enum State { READY, AT_BARRIER, AT_WARP, EXITED };
@@ -25,7 +26,7 @@ struct Fiber {
   unsigned long posted[6];  // for the rest of its warp to read
 } fibers[MOST_THREADS];
 
-int running;
+int running, warp_size;
 jmp_buf scheduler;
 sigjmp_buf faulted;
 void (*kernel)(void **);
@@ -71,25 +72,30 @@ int run_warp(int first, int stop) {
       counts[fibers[thread].state]++;
     }
     if (!counts[AT_WARP]) return counts[AT_BARRIER];
-    if (counts[AT_WARP] != WARP) fault(0);  // A warp's instruction needs all of its threads.
+    if (counts[AT_BARRIER]) fault(0);
   }
 }
 
 void run_group() {
   int threads = blockDim.x * blockDim.y * blockDim.z, waiting = 1;
   memset(shared_start, 0xFF, shared_stop - shared_start);
-  for (int thread = 0; thread < threads; thread++) fibers[thread].state = READY;
+  for (int thread = 0; thread < (threads + warp_size - 1) / warp_size * warp_size; thread++)
+    fibers[thread].state = thread < threads ? READY : EXITED;
   while (waiting) {
     waiting = 0;
-    for (int first = 0; first < threads; first += WARP)
-      waiting += run_warp(first, first + WARP < threads ? first + WARP : threads);
-    if (waiting && waiting != threads) fault(0);  // A barrier that only some threads reach.
+    for (int first = 0; first < threads; first += warp_size) {
+      int stop = first + warp_size < threads ? first + warp_size : threads;
+      int own = run_warp(first, stop);
+      // A barrier does not wait for a warp that has exited, but all of the others must reach it.
+      if (own && own != stop - first) fault(0);
+      waiting += own;
+    }
   }
 }
 
 // While it lasts, every thread of the warp can read what the others have posted.
 struct Meeting {
-  int lane = running % WARP;
+  int lane = running % warp_size;
   Fiber *warp = fibers + running - lane;
 
   template <class... T>
@@ -99,11 +105,21 @@ struct Meeting {
     wait(AT_WARP);
   }
   ~Meeting() { wait(AT_WARP); }
+
+  // NVIDIA's instructions need the whole warp. On AMD, an absent lane's value is undefined.
+  void require(int other) {
+    if (other >= warp_size || warp[other].state == EXITED) fault(0);
+  }
+  void require_all() {
+    for (int other = 0; other < warp_size && lane == 0; other++) require(other);
+    require(0);
+  }
 };
 
 void load_matrices(int *registers[4], unsigned address, bool transposed) {
   if (address % 16 || address + 16 > shared_stop - shared_start) fault(0);
   Meeting meeting(address);
+  meeting.require_all();
   for (int matrix = 0; matrix < 4; matrix++) {
     unsigned short halves[2];
     for (int i = 0; i < 2; i++) {
@@ -123,8 +139,9 @@ float from_bf16(unsigned short x) { return same_bits<float>(unsigned(x) << 16); 
 template <float widened(unsigned short), class... Words>
 void multiply(float *d[4], const float c[4], Words... words) {
   Meeting meeting{unsigned(words)...};
+  meeting.require_all();
   static float a[16][16], b[16][8];
-  for (int lane = 0; lane < WARP && meeting.lane == 0; lane++) {  // It is the first to go on.
+  for (int lane = 0; lane < 32 && meeting.lane == 0; lane++) {  // It is the first to go on.
     int group = lane >> 2, in_group = lane % 4;
     auto element = [&](int i) { return widened(meeting.warp[lane].posted[i / 2] >> i % 2 * 16); };
     for (int i = 0; i < 8; i++) {
@@ -149,9 +166,10 @@ unsigned long __cvta_generic_to_shared(const void *pointer) {
   return (const char *)pointer - shared_start;
 }
 
-unsigned long shuffle_xor(unsigned mask, unsigned long bits, int distance) {
-  if (mask != 0xFFFFFFFF || distance >= WARP) fault(0);
+unsigned long shuffle_xor(unsigned long bits, int distance, bool needs_all) {
   Meeting meeting(bits);
+  if (needs_all) meeting.require_all();
+  meeting.require(meeting.lane ^ distance);
   return meeting.warp[meeting.lane ^ distance].posted[0];
 }
 
@@ -186,8 +204,9 @@ MMA(bf16)
 }  // namespace ptx
 
 // Gives false after a fault: a bad address, a failed check, or threads that wait for nobody.
-extern "C" bool run_grid(void (*function)(void **), void **given, dim3 sizes[2], char *shared[2]) {
-  kernel = function, arguments = given, gridDim = sizes[0], blockDim = sizes[1];
+extern "C" bool run_grid(void (*function)(void **), void **given, dim3 sizes[2], char *shared[2],
+                         int lanes) {
+  warp_size = lanes, kernel = function, arguments = given, gridDim = sizes[0], blockDim = sizes[1];
   shared_start = shared[0], shared_stop = shared[1];
   struct sigaction ours = {}, theirs[4];
   ours.sa_handler = fault;

@@ -1,4 +1,4 @@
-// What CUDA C++ gives a kernel, for a host compiler. Each thread is a fiber; see fibers.cpp.
+// What CUDA C++ or HIP gives a kernel, for a host compiler. Each thread is a fiber; see fibers.cpp.
 
 #define __global__
 #define __device__
@@ -14,7 +14,7 @@ extern dim3 gridDim, blockDim, blockIdx, threadIdx;
 
 void __syncthreads();
 unsigned long __cvta_generic_to_shared(const void *pointer);
-unsigned long shuffle_xor(unsigned mask, unsigned long bits, int distance);
+unsigned long shuffle_xor(unsigned long bits, int distance, bool needs_all);
 
 template <class To, class From>
 To same_bits(From x) {
@@ -25,7 +25,13 @@ To same_bits(From x) {
 
 template <class T>
 T __shfl_xor_sync(unsigned mask, T x, int distance) {
-  return same_bits<T>(shuffle_xor(mask, same_bits<unsigned long>(x), distance));
+  if (mask != 0xFFFFFFFF) __builtin_trap();
+  return same_bits<T>(shuffle_xor(same_bits<unsigned long>(x), distance, true));
+}
+
+template <class T>
+T __shfl_xor(T x, int distance) {
+  return same_bits<T>(shuffle_xor(same_bits<unsigned long>(x), distance, false));
 }
 
 inline unsigned __float_as_uint(float x) { return same_bits<unsigned>(x); }

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tests.cuda.emulator import kernels
 
 MEMORY_BYTES = 4 << 30
-_SOURCE_MARK = b"source:"
+SOURCE_MARK = b"source:"
 
 
 class Memory:
@@ -37,9 +37,22 @@ class Memory:
         return any(0 <= address - start <= size - nbytes for start, size in sizes)
 
 
-def with_source(image, source):
+def with_source(image, code):
     """Machine code cannot be run here, so its source goes after its end."""
-    return image + _SOURCE_MARK + source.encode() + b"\0"
+    source = "\n".join([*(code.support or ()), code.source])
+    source += f"# shared: {image.shared_bytes}" if code.language else ""
+    return image._replace(contents=image.contents + SOURCE_MARK + source.encode() + b"\0")
+
+
+def kernel_of(source, warp=32):
+    if not source.startswith("# Triton"):
+        return kernels.Kernel(source, warp)
+    from tests.cuda.emulator import interpreted
+
+    source, _, needed = source.rpartition("# shared: ")
+    kernel = interpreted.Kernel(source, warp)
+    kernel.shared_bytes = int(needed)
+    return kernel
 
 
 class Module(NamedTuple):
@@ -55,9 +68,8 @@ class Module(NamedTuple):
             size = max(header[0] + header[2] * header[3], header[1] + header[4] * header[5])
         elif b".entry" not in ctypes.string_at(address):
             return None
-        _, mark, source = ctypes.string_at(address + size).partition(_SOURCE_MARK)
-        image = ctypes.string_at(address, size)
-        return cls(image, kernels.Kernel(source.decode())) if mark else None
+        _, mark, source = ctypes.string_at(address + size).partition(SOURCE_MARK)
+        return cls(ctypes.string_at(address, size), kernel_of(source.decode())) if mark else None
 
     def defines(self, symbol):
         return bool(re.search(rb"(\.text\.|\.entry )%s[\0(]" % re.escape(symbol), self.image))
@@ -69,8 +81,11 @@ class Launch(NamedTuple):
     groups: tuple
     threads: tuple
     addresses: tuple
+    shared_bytes: int
 
     def __call__(self):
+        if self.shared_bytes < getattr(self.kernel, "shared_bytes", 0):
+            return False
         return self.kernel.run(self.groups, self.threads, self.addresses)
 
 
@@ -99,8 +114,12 @@ class Stream:
     def __init__(self):
         self.queue, self.capture = [], None
 
-    def drain(self):
+    def drain(self, until=lambda: False):
         """Whether all ended without a fault."""
-        queue, self.queue = self.queue, []
-        kernels.build(each.kernel for each in queue if isinstance(each, Launch))
-        return all(work() is not False for work in queue)
+        launched = (each.kernel for each in self.queue if isinstance(each, Launch))
+        kernels.build(each for each in launched if isinstance(each, kernels.Kernel))
+        while self.queue and not until():
+            if self.queue.pop(0)() is False:
+                self.queue.clear()
+                return False
+        return True

@@ -1,4 +1,4 @@
-"""CUDA source as functions of the host, which run on fibers."""
+"""CUDA or HIP source as functions of the host, which run on fibers."""
 
 import ctypes
 import functools
@@ -25,11 +25,11 @@ char *shared_bounds[] = {__start_shared_memory, __stop_shared_memory};
 
 
 class Kernel:
-    def __init__(self, source):
+    def __init__(self, source, warp=32):
         bound, self._name, parameters = _ENTRY.search(source).groups()
         self.most_threads = int(bound or 1024)
         self.sizes = [8 if "*" in each else 4 for each in parameters.split(",") if each.strip()]
-        self._source, self._library = source, None
+        self._source, self._warp, self._library = source, warp, None
 
     def _definition(self):
         source = _ASSEMBLY.sub(_as_call, self._source.replace('extern "C"', ""))
@@ -43,7 +43,9 @@ class Kernel:
         assert math.prod(threads) <= self.most_threads
         given = (ctypes.c_uint64 * len(addresses))(*addresses)
         sizes = (ctypes.c_uint * 6)(*groups, *threads)
-        return _fibers().run_grid(self._entry, given, sizes, self._library.shared_bounds)
+        return _fibers().run_grid(
+            self._entry, given, sizes, self._library.shared_bounds, self._warp
+        )
 
 
 def build(kernels):

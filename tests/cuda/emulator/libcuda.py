@@ -5,6 +5,7 @@ import ctypes
 import functools
 import itertools
 import math
+import os
 import struct
 import threading
 import time
@@ -45,6 +46,8 @@ class Driver:
         self.memory, self.calls, self.objects = Memory(), collections.Counter(), {}
         self.capability, self.version, self.has_device = (8, 0), 13000, True
         self.is_lost = self._is_initialized = False
+        self.lag = 0.0  # of the device's clock
+        self.objects[1] = self.objects[0] = Stream()  # the default one
         self._handles, self._thread = itertools.count(0x1000), threading.local()
 
     def functions(self):
@@ -83,6 +86,18 @@ class Driver:
             self._add(0, graph, list(graph.work)[-1:], work)
         else:
             stream.queue.append(work)
+
+    def library_work(self, library, stream, work):
+        """By the device's clock it takes as long as the library's entry in the environment says."""
+        behaviour = os.environ.get(f"EMULATED_{library.upper()}", "0")
+        require(behaviour != "fails", "NOT_SUPPORTED")
+
+        def run():
+            began = time.perf_counter()
+            work()
+            self.lag += time.perf_counter() - began - float(behaviour) - 1e-6
+
+        self.enqueue(stream, run)
 
     # Devices and contexts
 
@@ -169,6 +184,19 @@ class Driver:
         self.is_lost = not stream.drain()
         require(not self.is_lost, "ILLEGAL_ADDRESS")
 
+    def cuStreamQuery(self, handle):
+        require(not self.get(handle, Stream).queue, "NOT_READY")
+
+    def cuCtxSynchronize(self):
+        for handle in [at for at, each in self.objects.items() if isinstance(each, Stream)]:
+            self.cuStreamSynchronize(handle)
+
+    def cuStreamWaitEvent(self, handle, event, flags: c_uint):
+        require(flags == 0)
+        if record := self.get(event, dict).get("record"):
+            other = self.get(record["stream"], Stream)
+            self.enqueue(handle, lambda: other.drain(until=lambda: record["time"]))
+
     def cuStreamBeginCapture(self, handle, mode: c_int):
         require(mode in range(3) and not (stream := self.get(handle, Stream)).capture)
         stream.capture = Graph()
@@ -182,14 +210,17 @@ class Driver:
         self.new(out, {})
 
     def cuEventRecord(self, handle, stream):
-        (event := self.get(handle, dict)).update(stream=stream, time=None)
-        self.enqueue(stream, lambda: event.update(time=time.perf_counter()))
+        record = self.get(handle, dict)["record"] = {"stream": stream, "time": None}
+        self.enqueue(stream, lambda: record.update(time=time.perf_counter() - self.lag))
+
+    def cuEventQuery(self, handle):
+        require(self.get(handle, dict)["record"]["time"], "NOT_READY")
 
     def cuEventSynchronize(self, handle):
-        self.cuStreamSynchronize(self.get(handle, dict)["stream"])
+        self.cuStreamSynchronize(self.get(handle, dict)["record"]["stream"])
 
     def cuEventElapsedTime(self, out, start, end):
-        start, end = (self.get(each, dict)["time"] for each in (start, end))
+        start, end = (self.get(each, dict)["record"]["time"] for each in (start, end))
         require(start and end, "NOT_READY")
         put(out, 1e3 * (end - start), ctypes.c_float)
 
@@ -203,7 +234,7 @@ class Driver:
 
     def cuModuleGetFunction(self, out, handle, symbol: c_char_p):
         require((module := self.get(handle, Module)).defines(symbol), "NOT_FOUND")
-        self.new(out, [module.kernel])
+        self.new(out, [module.kernel, 48 << 10])
 
     def cuModuleUnload(self, handle):
         del self.objects[handle]
@@ -211,16 +242,20 @@ class Driver:
     def cuFuncSetBlockShape(self, function, x: c_int, y: c_int, z: c_int):
         require(x * y * z <= 1024)
 
+    def cuFuncSetAttribute(self, function, attribute: c_int, value: c_int):
+        require(attribute == 8 and value <= 163 << 10)  # the most dynamic shared memory
+        self.get(function, list)[1] = value
+
     def cuFuncGetParamInfo(self, function, at, offset, size):
         require(at < len(sizes := self.get(function, list)[0].sizes))
         put(offset, sum(sizes[:at]))
         put(size, sizes[at])
 
     def _launch(self, function, groups, threads, shared_bytes, pointers, extra):
-        (kernel,) = self.get(function, list)
+        kernel, most_shared = self.get(function, list)
         require(0 < groups[0] < 2**31 and all(0 < count < 2**16 for count in groups[1:]))
         require(0 < math.prod(threads) <= kernel.most_threads and threads[2] <= 64)
-        require(shared_bytes == 0 and not (pointers and extra))
+        require(shared_bytes <= most_shared and not (pointers and extra))
         if extra:
             is_buffer, buffer, is_size, size, end = words(extra, 5)
             require((is_buffer, is_size, end) == (1, 2, 0))
@@ -228,7 +263,7 @@ class Driver:
             addresses = words(buffer, len(kernel.sizes))
         else:
             addresses = tuple(words(each, 1)[0] for each in words(pointers, len(kernel.sizes)))
-        return Launch(function, kernel, groups, threads, addresses)
+        return Launch(function, kernel, groups, threads, addresses, shared_bytes)
 
     def cuLaunchKernel(
         self, function, gx: c_uint, gy: c_uint, gz: c_uint, x: c_uint, y: c_uint, z: c_uint,

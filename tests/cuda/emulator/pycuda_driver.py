@@ -31,6 +31,12 @@ def _call(name, *arguments):
     return next(iter(results), None)
 
 
+def _is_done(name, handle):
+    if getattr(cu, name)(handle)[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+        return False
+    return _call(name, handle) is None
+
+
 def get_driver_version():
     return _call("cuDriverGetVersion")
 
@@ -75,6 +81,9 @@ class Stream:
     def synchronize(self):
         _call("cuStreamSynchronize", self.handle)
 
+    def is_done(self):
+        return _is_done("cuStreamQuery", self.handle)
+
 
 class Event:
     def __init__(self):
@@ -87,6 +96,9 @@ class Event:
     def synchronize(self):
         _call("cuEventSynchronize", self._handle)
         return self
+
+    def query(self):
+        return _is_done("cuEventQuery", self._handle)
 
     def time_since(self, start):
         return _call("cuEventElapsedTime", start._handle, self._handle)

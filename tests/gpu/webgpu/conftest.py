@@ -23,14 +23,16 @@ def restrict(webgpu, empty_cache, monkeypatch):
     """
     from zyxc.backends.wgpu import discovery, driver
 
+    monkeypatch.setattr("zyxc.plan.planner.left_out", lambda *_: {})  # Some limits are far too low.
+
     def restricted(without=(), **changes):
-        adapter = discovery.found()[0]
+        adapter = discovery.list_adapters()[0]
         device = adapter.request_device_sync(
             required_features=discovery.FEATURES & adapter.features - set(without),
             required_limits={"max-storage-buffers-per-shader-stage": _GUARANTEED_BINDINGS},
         )
-        abilities = dataclasses.replace(discovery.abilities_of(device), **changes)
-        own = Device("wgpu", driver.WgpuDriver(device, abilities))
+        capabilities = dataclasses.replace(discovery.capabilities_of(device), **changes)
+        own = Device("wgpu", driver.WgpuDriver(device, capabilities))
         monkeypatch.setitem(platforms._opened, "wgpu", own)
         backend_for.cache_clear()
         return device

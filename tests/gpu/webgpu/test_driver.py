@@ -3,6 +3,7 @@
 import struct
 
 import numpy as np
+import psutil
 import pytest
 
 import zyxc
@@ -92,3 +93,13 @@ def test_a_lost_device_raises(restrict, capfd):
         with pytest.raises(DeviceLost, match=r"was lost.*ZYXC_BACKEND=c"):
             action()
     assert capfd.readouterr().err == ""
+
+
+def test_uploads_that_were_dropped_hold_no_memory():
+    array, process = np.ones(4 << 20, np.float32), psutil.Process()
+    Tensor(array, device="wgpu").numpy()
+    before = process.memory_info().rss
+    for _ in range(40):
+        last = Tensor(array, device="wgpu")
+    assert process.memory_info().rss - before < 8 * array.nbytes
+    assert last.numpy().sum() == array.size

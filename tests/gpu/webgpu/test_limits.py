@@ -9,8 +9,8 @@ import pytest
 import zyxc
 from tests import processes
 from tests.availability import unavailable
+from tests.gpu import sizes
 from tests.patterns.harness import freeze, normal
-from tests.searching import searched
 from zyxc import BackendError, DTypeError, Tape, Tensor, nn, optim
 
 WEAKEST = ["shader-int64", "shader-f64", "subgroup", "subgroups", "timestamp-query"]
@@ -119,7 +119,8 @@ def test_what_a_device_lacks_is_refused_with_the_remedy(restrict):
 def test_the_tuner_passes_over_schedules_whose_loops_are_too_long(restrict):
     restrict(loop_steps=40)
     arrays = normal((8192,))
-    frozen = searched(lambda seconds: freeze(lambda _, x: [x.sum()], arrays, tune=5 * seconds))
+    frozen = freeze(lambda _, x: [x.sum()], arrays, tune=2)
+    assert frozen.plan.trials
     assert frozen.replay(arrays)[0].item() == pytest.approx(arrays[0].sum(), abs=1e-3)
 
 
@@ -149,3 +150,18 @@ def test_the_systems_lavapipe_is_quiet_and_never_silently_wrong(monkeypatch):
     assert found == [False, 10**6, 1]
     assert too_long == 1 or re.search("after 65,535; install a newer Mesa", too_long)
     assert process.communicate()[1] == ""
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda *parts: [sum(parts).sum(), sum(parts[:7]).softmax(1), sum(parts[:6]).cumsum(1)],
+        lambda *parts: [Tensor.cat(parts, 1).tanh().amax(0)],
+        lambda *parts: [sum(parts[:6]).flatten(0, 1).T @ sum(parts[6:]).flatten(0, 1)],
+    ],
+    ids=["sum", "cat", "product"],
+)
+def test_sizes_that_vary_count_among_the_eight_bindings(restrict, function):
+    restrict()
+    shapes = [("B", "T", "S")] * 12
+    sizes.assert_like_eager(sizes.frozen(function, shapes), function, shapes)

@@ -14,9 +14,9 @@ from zyxc.graph.interpreter import interpret
 from zyxc.graph.ops import BINARY, COMPARISONS, FLOAT_ONLY, TRANSCENDENTAL, UNARY, Op
 from zyxc.graph.program import Program
 from zyxc.kernel.gpu.soft_floats import OPERATIONS
-from zyxc.kernel.lowering import Piece
-from zyxc.tune.bench import forms_of
+from zyxc.kernel.lower.fused_op import FusedOp
 from zyxc.tune.tunable import Generated
+from zyxc.tune.verify.checker import argument_types
 
 RESULTS_PER_KERNEL = 6
 WIDE_INTEGERS = (DType.I64, DType.U64)
@@ -42,10 +42,12 @@ def both_ways(function, arrays, vector=1):
     results = function(*nodes)
     for first in range(0, len(results), RESULTS_PER_KERNEL):
         program = Program.capture(nodes, results[first : first + RESULTS_PER_KERNEL])
-        piece = Piece(program, ((0,),) * (len(nodes) + len(program.outputs)))
-        kernel = Generated(piece, backend)
-        routine = kernel.routine(kernel.settled(kernel.guesses[0] | {"vector": vector}))
-        runner = backend.load(Executable.of_routine(routine, *forms_of(piece)))
+        fused_op = FusedOp(program, ((0,),) * (len(nodes) + len(program.outputs)))
+        kernel = Generated.of(fused_op, backend)
+        routine = kernel.routine(
+            kernel.canonicalize(kernel.default_schedules[0] | {"vector": vector})
+        )
+        runner = backend.load(Executable.of_routine(routine, *argument_types(fused_op)))
         for slot, array in enumerate(arrays):
             runner.bind(slot, array)
         yield from zip(map(np.asarray, runner.run()), interpret(program, arrays), strict=True)

@@ -1,1 +1,1 @@
-"""Kernels written in Python: the public builder for the loop IR, and their way onto a CPU."""
+"""`zyxc.Kernel`: the public builder for the loop IR, and its lowering to CPUs and GPUs."""

@@ -1,4 +1,4 @@
-"""The memory that a kernel reads and writes. Every subscript is proven to be in range."""
+"""A kernel's arrays. Every subscript is bounds-checked at build time."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 from zyxc.custom.kernel.draft import Draft
 from zyxc.custom.kernel.expression import Expression, Operand, content_of, fitted
 from zyxc.errors import ShapeError
-from zyxc.graph.node import Shape, form
-from zyxc.kernel.index import Index, flatten
-from zyxc.kernel.loops import Access, Buffer, Kind, Space
+from zyxc.graph.node import Shape, type_text
+from zyxc.kernel.ir.index import Index, flatten
+from zyxc.kernel.ir.loops import Access, Buffer, Kind, Space
 
 
 class Array:
@@ -20,7 +20,7 @@ class Array:
         self.shape, self.dtype = shape, buffer.dtype
 
     def __repr__(self) -> str:
-        return f"{self._buffer.name} {form(self.shape, self.dtype)}"
+        return f"{self._buffer.name} {type_text(self.shape, self.dtype)}"
 
     def __getitem__(self, subscripts: Any) -> Expression:
         draft = self._draft

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from zyxc.kernel.index import Atom, Clamp, Index, Quotient
+from zyxc.kernel.ir.index import Atom, Clamp, Index, Quotient
 
-_MOST_STEPS = 4
+_MAX_STEPS = 4
 
 
 def never_negative(index: Index, facts: Sequence[Index]) -> bool:
-    """Whether `index >= 0` follows from no fact being negative. False means not proven."""
+    """Whether `index >= 0` follows from every `fact >= 0`. False means not proven."""
     is_unreachable = any(fact.high < 0 for fact in facts)
-    return is_unreachable or any(_follows(index, facts, n) for n in range(_MOST_STEPS + 1))
+    return is_unreachable or any(_follows(index, facts, n) for n in range(_MAX_STEPS + 1))
 
 
 def _follows(index: Index, facts: Sequence[Index], steps: int) -> bool:

@@ -25,15 +25,15 @@ from zyxc.custom.kernel.expression import (
     whole_number,
 )
 from zyxc.custom.kernel.portable import Portable
-from zyxc.custom.kernel.tunable import OnBackend
+from zyxc.custom.kernel.tunable import TunableKernel
 from zyxc.errors import ShapeError
 from zyxc.graph.dtypes import AnyDType, DType, as_dtype
-from zyxc.graph.node import Shape, form
+from zyxc.graph.node import Shape, type_text
 from zyxc.graph.ops import Op
-from zyxc.kernel.index import Index, unflatten
-from zyxc.kernel.loops import Barrier, Buffer, Intrinsic, Kind, Space
+from zyxc.kernel.ir.index import Index, unflatten
+from zyxc.kernel.ir.loops import Barrier, Buffer, Intrinsic, Kind, Space
 
-_FEWEST_LANES = 4
+_MIN_LANES = 4
 
 
 class Kernel:
@@ -70,9 +70,9 @@ class Kernel:
         return self._parameter(Space.OUTPUT, shape, dtype)
 
     def local(self, shape: int | Sequence[int], dtype: AnyDType = DType.F32) -> Array:
-        """Memory that the threads of one group share. It starts with any values."""
+        """Shared memory, for the threads of one group. It is uninitialized."""
         sizes, builder = _sizes("local", shape), self._draft.builder
-        buffer = builder.local("local", as_dtype(dtype), math.prod(sizes), Space.GROUP)
+        buffer = builder.local("local", as_dtype(dtype), math.prod(sizes), Space.SHARED)
         return Array(self._draft, buffer, sizes)
 
     def groups(self, *counts: int) -> Iterator[Any]:
@@ -195,12 +195,12 @@ class Kernel:
             ("outputs", kernel.outputs, match.outputs),
         ):
             if own != list(wanted):
-                declared, found = (", ".join(form(*x) for x in forms) for forms in (own, wanted))
+                declared, found = (", ".join(type_text(*x) for x in xs) for xs in (own, wanted))
                 raise ShapeError(
                     f"the Kernel's {role} are ({declared}), but the match has ({found}); "
                     f"declare them in order, with the shapes and dtypes of match.{role}"
                 )
-        return OnBackend(kernel, backend)
+        return TunableKernel(kernel, backend)
 
     def _parameter(self, space: Space, shape: int | Sequence[int], dtype: AnyDType) -> Array:
         if len(self._draft.blocks) > 1:
@@ -224,7 +224,7 @@ class Kernel:
 
 
 def finished(kernel: Kernel) -> Portable:
-    """What has been written, which must be a whole kernel."""
+    """The kernel's loop IR. Raises if a block is still open."""
     if len(kernel._draft.blocks) > 1:
         raise unfinished()
     return Portable(kernel._parameters, kernel._draft.builder.function, kernel.lanes)
@@ -234,7 +234,7 @@ def _lanes() -> int:
     try:
         return host().target.vector_bytes // DType.F32.itemsize
     except MissingCompiler:  # A GPU needs none.
-        return _FEWEST_LANES
+        return _MIN_LANES
 
 
 def _sizes(name: str, shape: int | Sequence[int]) -> Shape:

@@ -8,15 +8,15 @@ from zyxc.backends.devices import backend_for, canonical_device
 from zyxc.backends.executable import Executable
 from zyxc.backends.protocol import Runner
 from zyxc.custom.kernel.portable import Portable
-from zyxc.custom.kernel.tunable import OnBackend
+from zyxc.custom.kernel.tunable import TunableKernel
 from zyxc.errors import DTypeError, ShapeError, TapeError
-from zyxc.graph.node import form
+from zyxc.graph.node import type_text
 from zyxc.kernel.template import Schedule
 from zyxc.locks import fork_safe_lock
 from zyxc.tensor import eager
 from zyxc.tensor.handle import from_array
-from zyxc.tensor.recording import thread
 from zyxc.tensor.tensor import Tensor
+from zyxc.tensor.tracing.recording import thread
 
 
 def host() -> CBackend:
@@ -38,8 +38,8 @@ class Compiled:
         device, kernel = canonical_device(device), self._kernel
         if device not in self._runners:
             backend = backend_for(device, settings.current()) or host()
-            scheduled = OnBackend(kernel, backend)
-            routine = scheduled.routine(self._schedule or scheduled.guesses[0])
+            scheduled = TunableKernel(kernel, backend)
+            routine = scheduled.routine(self._schedule or scheduled.default_schedules[0])
             executable = Executable.of_routine(routine, kernel.inputs, kernel.outputs)
             self._runners[device] = backend.load(executable)
         return self._runners[device]
@@ -57,8 +57,9 @@ class Compiled:
                 raise TypeError(f"the kernel's input {slot} needs a Tensor, got {type(given)}")
             if (given.shape, given.dtype) != wanted:
                 raise (ShapeError if given.shape != wanted.shape else DTypeError)(
-                    f"the kernel's input {slot} is {form(*wanted)}, got "
-                    f"{form(given.shape, given.dtype)}; convert it, or build a kernel for that form"
+                    f"the kernel's input {slot} is {type_text(*wanted)}, got "
+                    f"{type_text(given.shape, given.dtype)}; convert it, or build a kernel for "
+                    "that shape and dtype"
                 )
         nodes = [given.realize()._node for given in inputs]
         device = next((node.device for node in nodes if node.device), None)

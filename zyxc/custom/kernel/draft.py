@@ -1,4 +1,4 @@
-"""A kernel while it is being written: the loop IR so far, and the blocks that are open."""
+"""A kernel under construction: the loop IR so far, and the stack of open blocks."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from zyxc.custom.kernel.bounds import never_negative
-from zyxc.kernel.builder import Builder
-from zyxc.kernel.index import Index, Variable
-from zyxc.kernel.loops import Kind, Value
+from zyxc.kernel.ir.builder import Builder
+from zyxc.kernel.ir.index import Index, Variable
+from zyxc.kernel.ir.loops import Kind, Value
 
 
 @dataclass(eq=False)
 class Block:
     kind: Kind | None  # None for a branch, and for the kernel as a whole
-    facts: list[Index] = field(default_factory=list)  # none is negative within the block
+    facts: list[Index] = field(default_factory=list)  # each is known to be >= 0 in the block
     # Its variables that are the same in all threads of a group, provided that `controls` are.
     uniform: list[Variable] = field(default_factory=list)
-    controls: tuple[Index, ...] = ()  # what decides how often it runs
+    controls: tuple[Index, ...] = ()  # the loop bounds or branch conditions
 
 
 class Draft:
@@ -60,7 +60,8 @@ class Draft:
 
     def proves(self, index: Index) -> bool:
         """Whether `index` is never negative here."""
-        return never_negative(index, [fact for block in self.blocks for fact in block.facts])
+        facts = (fact for block in self.blocks for fact in block.facts)
+        return index.low >= 0 or never_negative(index, list(facts))
 
 
 def unfinished() -> ValueError:

@@ -1,4 +1,4 @@
-"""The numbers that a kernel computes with."""
+"""The scalar and vector expressions of the kernel builder, and their typing rules."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from typing import Any, NoReturn, Self, TypeAlias
 from zyxc.custom.kernel.draft import Draft
 from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph.dtypes import AnyDType, DType, as_dtype
-from zyxc.graph.ops import BITWISE, COMPARISONS, FLOAT_ONLY, Op, identity
-from zyxc.kernel.index import Index, fixed
-from zyxc.kernel.loops import Intrinsic, Kind, Value
+from zyxc.graph.ops import BITWISE, COMPARISONS, FLOAT_ONLY, Op
+from zyxc.kernel.ir.index import Index, fixed
+from zyxc.kernel.ir.loops import Intrinsic, Kind, Value
 
-# Holds if no index is negative.
+# A conjunction: it holds if every index is >= 0.
 Conditions: TypeAlias = tuple[Index, ...]
 Operand: TypeAlias = "Expression | float"
 
@@ -28,15 +28,12 @@ def _unary(op: Op) -> Callable[[Expression], Expression]:
 
 def _binary(op: Op, *, swapped: bool = False) -> Callable[[Expression, Operand], Expression]:
     if swapped:
-        return lambda self, other: _combined(self._draft, op, other, self)
-    return lambda self, other: _combined(self._draft, op, self, other)
+        return lambda self, other: _apply_binary(self._draft, op, other, self)
+    return lambda self, other: _apply_binary(self._draft, op, self, other)
 
 
 class Expression:
-    """A scalar, or a vector of `length` elements, whose value is known only when the kernel runs.
-
-    Loop counters, and what constants make of them, stay indices, whose ranges are known.
-    """
+    """A runtime scalar, or vector of `length` elements. Affine indices keep their known ranges."""
 
     __array_ufunc__ = None  # NumPy's scalars leave the operator to this class
 
@@ -68,7 +65,7 @@ class Expression:
     sin, cos, tanh = _unary(Op.SIN), _unary(Op.COS), _unary(Op.TANH)
 
     def __eq__(self, other: Operand) -> Expression:  # type: ignore[override]
-        return _combined(self._draft, Op.EQ, self, other)
+        return _apply_binary(self._draft, Op.EQ, self, other)
 
     def __ne__(self, other: Operand) -> Expression:  # type: ignore[override]
         return apply(self._draft, Op.NE, self, other)
@@ -85,22 +82,22 @@ class Expression:
         return self ^ (-1 if self.dtype.is_signed or self.dtype.is_float else self.dtype.bounds[1])
 
     def __truediv__(self, other: Operand) -> Expression:
-        return _quotient(self._draft, self, other)
+        return _true_divide(self._draft, self, other)
 
     def __rtruediv__(self, other: Operand) -> Expression:
-        return _quotient(self._draft, other, self)
+        return _true_divide(self._draft, other, self)
 
     def __floordiv__(self, other: Operand) -> Expression:
-        return _floored(self._draft, self, other, is_remainder=False)
+        return _floor_divide(self._draft, self, other, is_remainder=False)
 
     def __rfloordiv__(self, other: Operand) -> Expression:
-        return _floored(self._draft, other, self, is_remainder=False)
+        return _floor_divide(self._draft, other, self, is_remainder=False)
 
     def __mod__(self, other: Operand) -> Expression:
-        return _floored(self._draft, self, other, is_remainder=True)
+        return _floor_divide(self._draft, self, other, is_remainder=True)
 
     def __rmod__(self, other: Operand) -> Expression:
-        return _floored(self._draft, other, self, is_remainder=True)
+        return _floor_divide(self._draft, other, self, is_remainder=True)
 
     def to(self, dtype: AnyDType) -> Expression:
         wanted, builder = as_dtype(dtype), self._draft.builder
@@ -126,22 +123,21 @@ class Expression:
 
     def sum(self) -> Expression:
         """The sum of a vector's elements."""
-        return self._folded(Op.ADD)
+        return self._reduce_lanes(Op.ADD)
 
     def max(self) -> Expression:
         """The greatest of a vector's elements."""
-        return self._folded(Op.MAX)
+        return self._reduce_lanes(Op.MAX)
 
-    def _folded(self, combine: Op) -> Expression:
+    def _reduce_lanes(self, combine: Op) -> Expression:
         draft, builder = self._draft, self._draft.builder
         (value,), length = aligned(draft, combine, [self])
         if length is None:
-            raise ShapeError("Kernel: sum and max fold a vector, but got a scalar; load a slice")
+            raise ShapeError("Kernel: sum and max reduce a vector, but got a scalar; load a slice")
         if length < draft.lanes:
             used = builder.pack([builder.constant(True, DType.Bool)] * length, draft.lanes)
-            neutral = builder.constant(identity(combine, self.dtype), self.dtype)
-            value = builder.apply(Op.WHERE, used, value, neutral)
-        return Expression(draft, builder.fold_lanes(combine, value))
+            value = builder.apply(Op.WHERE, used, value, builder.identity(combine, self.dtype))
+        return Expression(draft, builder.reduce_lanes(combine, value))
 
     def __bool__(self) -> NoReturn:
         raise TypeError(
@@ -224,7 +220,7 @@ def value_of(draft: Draft, x: Any, dtype: DType) -> Value:
 
 
 def fitted(draft: Draft, x: Operand, dtype: DType, length: int | None, place: str) -> Value:
-    """`x` for a place that holds `length` elements. A scalar fills them all."""
+    """`x` as the value for a destination of `length` elements. A scalar is broadcast."""
     value = value_of(draft, x, dtype)
     if isinstance(x, Expression) and x.length not in (None, length):
         held = f"{length} elements" if length else "a scalar"
@@ -244,8 +240,8 @@ def dtype_of(operands: Sequence[Operand]) -> DType:
 def aligned(
     draft: Draft, op: Op | Intrinsic, operands: Sequence[Operand]
 ) -> tuple[list[Value], int | None]:
-    """The operands of `op` in their one dtype, and their one length."""
-    conditions = operands[: op is Op.WHERE]
+    """The operands of `op` in their common dtype, and their common vector length."""
+    conditions = operands[:1] if op is Op.WHERE else ()
     dtype = dtype_of(operands[len(conditions) :])
     if op in FLOAT_ONLY or op is Intrinsic.FMA:
         is_defined = dtype.is_float
@@ -274,8 +270,8 @@ def apply(draft: Draft, op: Op | Intrinsic, *operands: Operand) -> Expression:
     return Expression(draft, draft.builder.apply(op, *values), length)
 
 
-def _combined(draft: Draft, op: Op, left: Operand, right: Operand) -> Expression:
-    """Stays among indices and conditions on them where it can, so that ranges remain known."""
+def _apply_binary(draft: Draft, op: Op, left: Operand, right: Operand) -> Expression:
+    """A binary op, done on symbolic indices where possible, so that ranges remain known."""
     a, b = content_of(draft, left), content_of(draft, right)
     if op is Op.AND and isinstance(a, tuple) and isinstance(b, tuple):
         return Expression(draft, a + b)
@@ -307,13 +303,13 @@ def _on_indices(op: Op, a: Index, b: Index) -> Index | Conditions | None:
     return None
 
 
-def _quotient(draft: Draft, left: Operand, right: Operand) -> Expression:
+def _true_divide(draft: Draft, left: Operand, right: Operand) -> Expression:
     if not (dtype := dtype_of([left, right])).is_float:
         raise DTypeError(f"Kernel: / needs floats, got {dtype}; use // or convert with .to()")
     return apply(draft, Op.DIV, left, right)
 
 
-def _floored(draft: Draft, left: Operand, right: Operand, *, is_remainder: bool) -> Expression:
+def _floor_divide(draft: Draft, left: Operand, right: Operand, *, is_remainder: bool) -> Expression:
     """Rounds down, as Python does."""
     if not (dtype := dtype_of([left, right])).is_integer:
         raise DTypeError(f"Kernel: // and % need integers, got {dtype}; use / and .floor()")

@@ -1,4 +1,4 @@
-"""A finished kernel, and its loops under each schedule."""
+"""A finished backend-independent kernel, and its lowering under each schedule."""
 
 from __future__ import annotations
 
@@ -6,14 +6,13 @@ import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 
-from zyxc.backends.executable import Form
 from zyxc.custom.kernel.barriers import without_barriers
-from zyxc.custom.kernel.lanes import in_lanes
-from zyxc.custom.kernel.on_gpu import in_groups, in_threads
-from zyxc.graph.node import Shape
+from zyxc.custom.kernel.gpu_mapping import map_to_groups, map_to_threads
+from zyxc.custom.kernel.vectorize import vectorize
+from zyxc.graph.node import Shape, TensorType
 from zyxc.kernel.gpu.target import GpuTarget
-from zyxc.kernel.listing import listing
-from zyxc.kernel.loops import (
+from zyxc.kernel.ir.listing import listing
+from zyxc.kernel.ir.loops import (
     Buffer,
     Function,
     If,
@@ -23,6 +22,8 @@ from zyxc.kernel.loops import (
     Space,
     Statement,
     Store,
+    loops_in,
+    map_bodies,
     walk,
 )
 
@@ -34,16 +35,16 @@ class Portable:
             for space in (Space.INPUT, Space.OUTPUT)
         )
         written = {each.access.buffer for each in walk(function.body) if isinstance(each, Store)}
-        if idle := [buffer.name for buffer in outputs if buffer not in written]:
-            raise ValueError(f"Kernel: nothing is stored in {', '.join(idle)}; write every output")
+        if unset := [buffer.name for buffer in outputs if buffer not in written]:
+            raise ValueError(f"Kernel: nothing is stored in {', '.join(unset)}; write every output")
         if not outputs:
             raise ValueError("Kernel: there is no output; declare one with kernel.output()")
-        self.inputs = [Form(parameters[buffer], buffer.dtype) for buffer in inputs]
-        self.outputs = [Form(parameters[buffer], buffer.dtype) for buffer in outputs]
+        self.inputs = [TensorType(parameters[buffer], buffer.dtype) for buffer in inputs]
+        self.outputs = [TensorType(parameters[buffer], buffer.dtype) for buffer in outputs]
         self._arguments = (*inputs, *outputs)
         self._function = Function(list(function.body), list(function.locals))
         self._lanes = lanes
-        loops = {each.kind: each for each in walk(function.body) if isinstance(each, Loop)}
+        loops = {each.kind: each for each in loops_in(function.body)}
         self.groups = loops[Kind.GROUP].variable.extent
         self.has_threads = Kind.THREAD in loops
         self.work = _work(function.body)
@@ -54,37 +55,34 @@ class Portable:
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def on_cpu(self, schedule: Mapping[str, int]) -> LoopKernel:
-        """The groups are shared among the pool, and each runs its threads as loops."""
+        """Groups are divided among the thread pool, and each runs its threads as loops."""
         buffers = list(self._function.locals)
         body = self._scheduled(without_barriers(self._function.body, buffers), schedule)
         return LoopKernel(self._arguments, (Function(body, buffers, schedule["threads"]),))
 
     def in_gpu_groups(self, target: GpuTarget) -> LoopKernel | None:
-        return in_groups(self._arguments, self._function, target)
+        return map_to_groups(self._arguments, self._function, target)
 
     def in_gpu_threads(self, target: GpuTarget) -> LoopKernel:
-        return in_threads(self._arguments, self._function, target)
+        return map_to_threads(self._arguments, self._function, target)
 
     def _scheduled(self, body: Sequence[Statement], schedule: Mapping[str, int]) -> list[Statement]:
         result: list[Statement] = []
         for statement in body:
             match statement:
                 case Loop(kind=kind, body=inner):
-                    within = {each.kind for each in walk(inner) if isinstance(each, Loop)}
+                    within = {each.kind for each in loops_in(inner)}
                     unroll = 1 if within or kind is Kind.GROUP else schedule["unroll"]
                     loop = statement._replace(body=self._scheduled(inner, schedule), unroll=unroll)
-                    widens = kind is Kind.THREAD and kind not in within and schedule["vectorize"]
-                    result += (widens and in_lanes(loop, self._lanes)) or [loop]
-                case If(conditions, then, otherwise):
-                    sides = (self._scheduled(side, schedule) for side in (then, otherwise))
-                    result.append(If(conditions, *sides))
+                    is_simd = kind is Kind.THREAD and kind not in within and schedule["vectorize"]
+                    result += (is_simd and vectorize(loop, self._lanes)) or [loop]
                 case _:
-                    result.append(statement)
+                    result.append(map_bodies(statement, lambda x: self._scheduled(x, schedule)))
         return result
 
 
 def _work(body: Sequence[Statement]) -> int:
-    """The most statements that may run."""
+    """An upper bound on the number of statements executed."""
     work = len(body)
     for statement in body:
         if isinstance(statement, Loop):

@@ -1,4 +1,4 @@
-"""A portable kernel as the tuner sees it: the schedules that make a difference, and their code."""
+"""The schedule space of a portable kernel on one backend, and the code for each schedule."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from zyxc.backends.executable import Routine
 from zyxc.backends.protocol import Backend
 from zyxc.custom.kernel.portable import Portable
+from zyxc.kernel.cpu.target import Target
 from zyxc.kernel.gpu.target import GpuTarget
-from zyxc.kernel.loops import LoopKernel
-from zyxc.kernel.target import Target
-from zyxc.kernel.template import Schedule, chosen_from, thread_counts
+from zyxc.kernel.ir.loops import LoopKernel
+from zyxc.kernel.template import Schedule, restrict_to_space, thread_counts
 
-# Fewer statements than this are over before another thread has started.
-_WORTH_SHARING = 20_000
+# Below this many statements, one thread finishes before a second has started.
+_MIN_PARALLEL_WORK = 20_000
 
 
-class OnBackend:
+class TunableKernel:
     def __init__(self, kernel: Portable, backend: Backend) -> None:
         self._kernel, self._backend = kernel, backend
         self._routines: dict[tuple[int, ...], Routine] = {}
@@ -28,10 +28,10 @@ class OnBackend:
         else:
             self.space, first = _for_cpu(kernel, target)
         others = [first | {name: x} for name, values in self.space.items() for x in values]
-        self.guesses = [first, *(other for other in others if other != first)]
+        self.default_schedules = [first, *(other for other in others if other != first)]
 
-    def settled(self, schedule: Mapping[str, object]) -> Schedule | None:
-        return chosen_from(self.space, schedule)
+    def canonicalize(self, schedule: Mapping[str, object]) -> Schedule | None:
+        return restrict_to_space(self.space, schedule)
 
     def routine(self, schedule: Schedule) -> Routine:
         key = tuple(schedule[name] for name in self.space)
@@ -46,10 +46,10 @@ class OnBackend:
 
 
 def _for_cpu(kernel: Portable, target: Target) -> tuple[dict[str, tuple[int, ...]], Schedule]:
-    """The space, and the first guess."""
+    """The space, and the first default schedule."""
     most = max(1, min(target.threads, kernel.groups))
     space = {"threads": thread_counts(most), "unroll": (1, 2, 4)}
-    first = {"threads": most if kernel.work >= _WORTH_SHARING else 1, "unroll": 1}
+    first = {"threads": most if kernel.work >= _MIN_PARALLEL_WORK else 1, "unroll": 1}
     if kernel.has_threads:
         space["vectorize"], first["vectorize"] = (0, 1), 1
     return space, first

@@ -1,20 +1,20 @@
-"""The values of constants, and what casts preserve."""
+"""Computed relations for constant folding, and for which casts are lossless."""
 
 import math
 from typing import Any
 
 import numpy as np
 
+from zyxc.egraph.egglog.terms import constant_text, parse_constant
 from zyxc.egraph.relations.shapes import binary_dtype, unary_dtype
 from zyxc.egraph.relations.table import relation
-from zyxc.egraph.terms import constant_text, parse_constant
 from zyxc.graph.dtypes import Array, DType, from_bits, to_bits
 from zyxc.graph.interpreter import evaluate
 from zyxc.graph.node import Shape
 from zyxc.graph.ops import Op, Reduction
 from zyxc.graph.program import Instruction
 
-_LONGEST_FOLD = 1 << 20
+_MAX_FOLDED_ELEMENTS = 1 << 20
 # The bits of significand and of exponent.
 _FLOAT_BITS = {DType.F16: (11, 5), DType.BF16: (8, 8), DType.F32: (24, 8), DType.F64: (53, 11)}
 
@@ -48,7 +48,7 @@ def _folded_conversion(op: Op, source: DType, target: DType, x: str) -> tuple[st
 @relation
 def _folded_reduction(op: Op, dtype: DType, x: str, shape: Shape, axes: Shape) -> tuple[str] | None:
     count = math.prod(shape[axis] for axis in axes)
-    if count > _LONGEST_FOLD:
+    if count > _MAX_FOLDED_ELEMENTS:
         return None
     row = np.broadcast_to(_array(x, dtype), count)
     return (_evaluated(Op.REDUCE, dtype, row, attr=Reduction(op, (0,))),)
@@ -61,30 +61,9 @@ def _reciprocal(value: str, dtype: DType) -> tuple[str] | None:
         return None
     bits = to_bits(1 / number, dtype)
     inverse = float(from_bits(bits, dtype))
-    # Devices may flush subnormals, and those of F32 reach highest among the wider floats.
+    # Devices may flush subnormals, and F32's are the largest among the wider floats.
     normal = min(abs(number), abs(inverse)) >= np.finfo(np.float32).smallest_normal
     return (constant_text(bits, dtype),) if normal and inverse * number == 1 else None
-
-
-@relation
-def _rounded_reciprocal(value: str, dtype: DType) -> tuple[str] | None:
-    number = float(_array(value, dtype))
-    if not dtype.is_float or not number:
-        return None
-    inverse = constant_text(to_bits(1 / number, dtype), dtype)
-    return (inverse,) if _reciprocals(value, inverse, dtype) else None
-
-
-@relation
-def _reciprocals(first: str, second: str, dtype: DType) -> bool:
-    product = float(_array(first, dtype)) * float(_array(second, dtype))
-    # Each constant is off by at most half a unit in its last place.
-    return dtype.is_float and abs(product - 1) <= 2.0 ** (1 - _FLOAT_BITS[dtype][0])
-
-
-@relation
-def _negated(value: str, dtype: DType) -> tuple[str] | None:
-    return _folded_unary(Op.NEG, dtype, value)
 
 
 @relation

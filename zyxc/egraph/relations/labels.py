@@ -1,4 +1,4 @@
-"""The labels of contractions."""
+"""Computed relations on the axis labels of contractions."""
 
 import math
 from collections.abc import Sequence
@@ -8,22 +8,13 @@ from zyxc.egraph.relations.shapes import tensor
 from zyxc.egraph.relations.table import relation
 from zyxc.graph import build
 from zyxc.graph.node import Shape
+from zyxc.graph.ops import Contraction
 
 Labels: TypeAlias = tuple[int, ...]
 
 
 def _result(left: Labels, right: Labels) -> range:
     return range(max((*left, *right, -1)) + 1)
-
-
-def _numbered(
-    left: Sequence[int], right: Sequence[int], result: Sequence[int]
-) -> tuple[Labels, Labels]:
-    """Any labels, renamed as `Contraction` wants them."""
-    summed = [label for label in left if label not in result]
-    names = {label: axis for axis, label in enumerate(result)}
-    names |= {label: -1 - order for order, label in enumerate(summed)}
-    return tuple(names[label] for label in left), tuple(names[label] for label in right)
 
 
 @relation
@@ -37,24 +28,24 @@ def _contracted(first: Shape, left: Labels, second: Shape, right: Labels) -> tup
 
 @relation
 def _swapped(left: Labels, right: Labels) -> tuple[Labels, Labels]:
-    return _numbered(right, left, _result(left, right))
+    return Contraction.of(right, left, _result(left, right))
 
 
 @relation
 def _operand_unpermuted(order: Shape, left: Labels, right: Labels) -> tuple[Labels, Labels]:
     before = [left[order.index(axis)] for axis in range(len(order))]
-    return _numbered(before, right, _result(left, right))
+    return Contraction.of(before, right, _result(left, right))
 
 
 @relation
 def _result_permuted(order: Shape, left: Labels, right: Labels) -> tuple[Labels, Labels]:
-    return _numbered(left, right, order)
+    return Contraction.of(left, right, order)
 
 
 @relation
 def _summed_labels(shape: Shape, axes: Shape) -> tuple[Labels]:
     every = range(len(shape))
-    return _numbered(every, every, [axis for axis in every if axis not in axes])[:1]
+    return Contraction.of(every, every, [axis for axis in every if axis not in axes])[:1]
 
 
 @relation
@@ -82,7 +73,7 @@ def _regrouped(
 ) -> tuple[Labels, ...] | None:
     # A dot product of rows is often subtracted from its own terms, as in softmax's gradient,
     # and cancels exactly only while it is computed from them.
-    if set(ab) == set(c):
+    if not any(Contraction(ab, c).free):
         return None
     a, b = (
         [ab[label] if label >= 0 else label - len(ab) for label in labels]
@@ -100,7 +91,7 @@ def _regrouped(
     bc[place:place] = [label for label in c if label not in b]
     if work(b, c) + work(a, bc) >= work(a, b) + work(ab, c):
         return None
-    return (*_numbered(b, c, bc), *_numbered(a, bc, _result(ab, c)))
+    return (*Contraction.of(b, c, bc), *Contraction.of(a, bc, _result(ab, c)))
 
 
 @relation

@@ -1,7 +1,7 @@
-"""The shapes and dtypes of terms."""
+"""Computed relations for shape and dtype inference."""
 
+from zyxc.egraph.egglog.terms import constant_text, parse_constant
 from zyxc.egraph.relations.table import relation
-from zyxc.egraph.terms import constant_text, parse_constant
 from zyxc.graph import build
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node, Shape
@@ -31,11 +31,6 @@ def _exact(dtype: DType) -> bool:
 @relation
 def _length(shape: Shape, axis: int) -> tuple[int] | None:
     return (tensor(shape).shape[axis],) if _has(shape, axis) else None
-
-
-@relation
-def _last_matrix(shape: Shape) -> tuple[int, Shape] | None:
-    return (len(shape) - 1, shape[-2:]) if len(shape) > 1 else None
 
 
 @relation
@@ -122,11 +117,6 @@ def _reduced(shape: Shape, axes: Shape) -> tuple[Shape] | None:
     if not axes or list(axes) != [axis for axis in range(len(shape)) if axis in axes]:
         return None
     return (build.reduce(tensor(shape), Op.ADD, axes).shape,)
-
-
-@relation
-def _kept_axes(shape: Shape, axes: Shape) -> tuple[Shape]:
-    return (tuple(1 if axis in axes else size for axis, size in enumerate(shape)),)
 
 
 @relation

@@ -1,11 +1,11 @@
-"""Which function answers for which relation."""
+"""The registry of computed relations, and the Python function behind each."""
 
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from zyxc.egraph.terms import Field, list_text, parse_list, parse_op
+from zyxc.egraph.egglog.terms import Field, list_text, parse_list, parse_op
 from zyxc.errors import ZyxcError
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Shape
@@ -21,7 +21,7 @@ _PARSERS: dict[Any, Callable[[str], Any]] = {
     Op: parse_op,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {}
-# For each relation, what reads the columns that a query must bind.
+# For each relation, the parsers of the columns that a query must bind.
 COMPUTED: dict[str, list[Callable[[str], Any]]] = {}
 
 
@@ -32,7 +32,7 @@ def answer(name: str, question: tuple[str, ...]) -> tuple[Field, ...] | None:
         given = [parse(text) for parse, text in zip(COMPUTED[name], question, strict=True)]
         found = _FUNCTIONS[name](*given)
     except (ZyxcError, ValueError, TypeError, LookupError):
-        return None  # a user's rule can ask about any nonsense
+        return None  # a user's rule may pass invalid arguments
     if not found:
         return None
     return (*question, *(() if found is True else map(_field, found)))
@@ -45,7 +45,7 @@ def _field(value: Shape | DType | Field) -> Field:
 
 
 def relation(function: _Function) -> _Function:
-    """Answer for the relation that is named like `function`."""
+    """Register `function` as the relation of the same name, with hyphens for underscores."""
     name = function.__name__.strip("_").replace("_", "-")
     parameters = inspect.signature(function).parameters.values()
     COMPUTED[name] = [_PARSERS[parameter.annotation] for parameter in parameters]

@@ -24,7 +24,7 @@
 #define ZX_WEIGHT_BYTES {{ weight_bytes }}ull
 #define ZX_MEMORY_BYTES {{ memory_bytes }}ull
 #define ZX_BUFFERS {{ offsets | length }}
-#define ZX_SETUP_STEPS {{ setup_count }}
+#define ZX_SETUP_STEPS {{ prepack_count }}
 #define ZX_STEPS {{ steps | length }}
 
 {% include "runtime.c" %}
@@ -53,7 +53,7 @@ static const step zx_steps[] = {
 {% for row in steps %}
   {{ row }},
 {% endfor %}
-  {0, 0, 0, 0, 0},
+  {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0},
 };
 
 static zyxc_status zx_failed_check(int64_t number, char *const *addresses) {
@@ -70,6 +70,10 @@ static zyxc_status zx_failed_check(int64_t number, char *const *addresses) {
 
 {% include "processor.c" %}
 
+{% if sizes.names %}
+{% include "sizes.c" %}
+
+{% endif %}
 /* The interface */
 
 struct {{ name }}_instance {
@@ -95,7 +99,7 @@ zyxc_status {{ name }}_create(const char *weights_path, {{ name }}_instance **in
     return status;
   }
   for (int buffer = 0; buffer < ZX_BUFFERS; buffer++) fresh->addresses[buffer] = fresh->memory + zx_offsets[buffer];
-  fresh->program = (program){zx_steps, fresh->addresses, fresh->memory + {{ scratch_at }}, {{ scratch_stride }}};
+  fresh->program = (program){zx_steps, fresh->addresses, fresh->memory + {{ scratch_at }}, {{ scratch_stride }}, 0};
   zx_run(&fresh->program, 0, ZX_SETUP_STEPS);
   *instance = fresh;
   return ZYXC_OK;
@@ -103,18 +107,36 @@ zyxc_status {{ name }}_create(const char *weights_path, {{ name }}_instance **in
 
 zyxc_status {{ name }}_run({{ parameters }}) {
   if (!instance) return zx_fail(ZYXC_ERROR_ARGUMENT, "%s got a null instance", __func__);
+{% if sizes.names %}
+  int64_t counts[{{ arguments | length }}];
+  zyxc_status refusal = {{ name }}_counts({{ sizes.names.values() | join(", ") }}, counts);
+  if (refusal) return refusal;
+{% endif %}
   const zx_array arrays[] = {
 {% for argument in arguments %}
-    {"{{ argument.name }}", (const char *){{ argument.name }}, {{ argument.form.nbytes }}, {{ (not argument.is_input) | lower }}},
+{% set bytes = "counts[%d] * %d" | format(loop.index0, argument.type.dtype.itemsize) if argument.layout else argument.type.nbytes %}
+    {"{{ argument.name }}", (const char *){{ argument.name }}, {{ bytes }}, {{ (not argument.is_input) | lower }}},
 {% endfor %}
     {0, 0, 0, false},
   };
   zyxc_status status = zx_check_arrays(arrays);
   if (status) return status;
-{% for argument in arguments %}
+{% for argument in arguments if not argument.layout %}
   instance->addresses[{{ argument.buffer }}] = (char *){{ argument.name }};
 {% endfor %}
-  return zx_failed_check(zx_run(&instance->program, ZX_SETUP_STEPS, ZX_STEPS), instance->addresses);
+{% for argument in arguments if argument.layout and argument.is_input %}
+  zx_copy(instance->addresses[{{ argument.buffer }}], (char *){{ argument.name }}, false, {{ argument.layout }});
+{% endfor %}
+{% for buffer, type, formula in size_inputs %}
+  *({{ type }} *)instance->addresses[{{ buffer }}] = ({{ type }})({{ formula }});
+{% endfor %}
+  int64_t reached = ~ZX_SETUP_STEPS;
+  while (reached < 0) reached = zx_run(&instance->program, ~reached, ZX_STEPS);
+  if ((status = zx_failed_check(reached, instance->addresses))) return status;
+{% for argument in arguments if argument.layout and not argument.is_input %}
+  zx_copy(instance->addresses[{{ argument.buffer }}], (char *){{ argument.name }}, true, {{ argument.layout }});
+{% endfor %}
+  return ZYXC_OK;
 }
 
 zyxc_status {{ name }}_save(const {{ name }}_instance *instance, const char *weights_path) {

@@ -18,7 +18,7 @@ extern "C" {
 #define ZYXC_STATUS_DEFINED
 typedef enum zyxc_status {
   ZYXC_OK = 0,
-  ZYXC_ERROR_ARGUMENT = 1, // a null pointer, or an output that overlaps another array
+  ZYXC_ERROR_ARGUMENT = 1, // a null pointer, an output that overlaps another array, or a refused size
   ZYXC_ERROR_CPU = 2,      // this CPU lacks instructions that the model uses
   ZYXC_ERROR_MEMORY = 3,
   ZYXC_ERROR_FILE = 4,     // the system could not read or write the weights file
@@ -28,7 +28,18 @@ typedef enum zyxc_status {
 } zyxc_status;
 #endif
 
-// The elements of each array. All are contiguous and row-major.
+{% if sizes.names %}
+// The range of each size that varies.
+{% for symbol, size in sizes.names.items() %}
+#define {{ name | upper }}_{{ size | upper }}_MIN {{ symbol.low }} // Dim {{ symbol.name | string }}
+#define {{ name | upper }}_{{ size | upper }}_MAX {{ symbol.high }}
+{% endfor %}
+
+// Checks these sizes as a run does, and gives the elements of each input and then of each output.
+zyxc_status {{ name }}_counts({{ size_parameters }}, int64_t *counts);
+
+{% endif %}
+// The {{ "most " if sizes.names else "" }}elements of each array. All are contiguous and row-major.
 {% for argument in arguments %}
 #define {{ name | upper }}_{{ argument.name | upper }}_COUNT {{ argument.size }} // {{ argument.description }}{{ " " ~ labels[loop.index0] | string if labels else "" }}
 {% endfor %}

@@ -1,1 +1,1 @@
-"""The templates for GPUs: groups of threads that share memory and meet at barriers."""
+"""The schedule templates for GPUs. A group is CUDA's thread block, a subgroup its warp."""

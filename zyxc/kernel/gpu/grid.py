@@ -1,6 +1,4 @@
-"""Writing a function for a grid of groups of threads."""
-
-from __future__ import annotations
+"""Building a GPU function: its grid of groups and threads, barriers, shuffles and MMA."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,39 +6,40 @@ from typing import NamedTuple
 
 from zyxc.graph.dtypes import DType
 from zyxc.graph.ops import Op
-from zyxc.kernel.builder import Builder
-from zyxc.kernel.index import Index
-from zyxc.kernel.loops import Access, Barrier, Intrinsic, Kind, Value
-from zyxc.kernel.template import Built
+from zyxc.kernel.ir.builder import Builder
+from zyxc.kernel.ir.index import Index
+from zyxc.kernel.ir.loops import Access, Barrier, Intrinsic, Kind, Value
+from zyxc.kernel.template import LoopModule
 
 
 class GpuBuilder(Builder):
     def barrier(self) -> None:
-        """All threads of a group must reach it, so it belongs in no branch that they differ on."""
+        """All threads of a group must reach it, so it must not be in a divergent branch."""
         self.emit(Barrier())
 
-    def exchange(self, value: Value, distance: int) -> Value:
-        """`value` in the subgroup's thread whose number differs in the bit `distance`."""
-        return self._define(Intrinsic.EXCHANGE, [value], Value(value.dtype, value.lanes), distance)
+    def shuffle_xor(self, value: Value, distance: int) -> Value:
+        """`value` from the thread whose number in the subgroup is this one's XOR `distance`."""
+        result = Value(value.dtype, value.lanes)
+        return self._define(Intrinsic.SHUFFLE_XOR, [value], result, distance)
 
-    def load_squares(self, row: Access, transposed: bool) -> Value:
-        op = Intrinsic.LOAD_SQUARES_TRANSPOSED if transposed else Intrinsic.LOAD_SQUARES
+    def load_fragments(self, row: Access, transposed: bool) -> Value:
+        op = Intrinsic.LOAD_FRAGMENTS_TRANSPOSED if transposed else Intrinsic.LOAD_FRAGMENTS
         return self._define(op, (), Value(DType.I32, 4), row)
 
-    def multiply_squares(self, dtype: DType, words: Sequence[Value], sums: Value) -> Value:
+    def mma(self, dtype: DType, words: Sequence[Value], sums: Value) -> Value:
         op = Intrinsic.MMA_F16 if dtype is DType.F16 else Intrinsic.MMA_BF16
         return self._define(op, [*words, sums], Value(sums.dtype, sums.lanes))
 
     def bind(self, value: Value, extent: int) -> Index:
-        """As on a CPU, but 64-bit integers are slow here, or missing."""
+        """Clamps in I32 where it can, since 64-bit integers are slow or missing on GPUs."""
         if value.dtype is not DType.I32 or extent > 2**31:
             return super().bind(value, extent)
         value = self.apply(Op.MAX, value, self.constant(0, DType.I32))
-        return self._bound(self.apply(Op.MIN, value, self.constant(extent - 1, DType.I32)), extent)
+        return self._bind(self.apply(Op.MIN, value, self.constant(extent - 1, DType.I32)), extent)
 
 
 class Thread(NamedTuple):
-    """The place inside a grid's loops: what is written here, every thread runs."""
+    """The body of a grid's loops, which every thread runs."""
 
     builder: GpuBuilder
     group: Index
@@ -49,9 +48,9 @@ class Thread(NamedTuple):
 
 
 @contextmanager
-def grid(built: Built, groups: int, threads: int) -> Iterator[Thread]:
+def grid(module: LoopModule, groups: int, threads: int) -> Iterator[Thread]:
     builder = GpuBuilder(threads)
-    built.functions.append(builder.function)
+    module.functions.append(builder.function)
     with (
         builder.loop("group", groups, Kind.GROUP) as group,
         builder.loop("thread", threads, Kind.THREAD) as number,

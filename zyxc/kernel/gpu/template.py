@@ -1,30 +1,27 @@
-"""What the GPU templates have in common."""
+"""The base class of the GPU templates."""
 
 import abc
-import functools
 from collections.abc import Iterable, Sequence
 
-from zyxc.kernel.computation import Computation, Element
-from zyxc.kernel.gpu.target import GpuTarget, Load
-from zyxc.kernel.index import Variable, volume
-from zyxc.kernel.target import stride_along, traffic
+from zyxc.kernel.cpu.target import stride_along
+from zyxc.kernel.gpu.target import GpuTarget, LaunchCost
+from zyxc.kernel.ir.computation import Computation, Element
+from zyxc.kernel.ir.index import Variable, volume
 from zyxc.kernel.template import Schedule, Template
 
-FEWEST_THREADS = 32
-USUAL_THREADS = 256
+_DEFAULT_THREADS = 256
 
 
 def powers_of_two(least: int, most: int) -> tuple[int, ...]:
     return tuple(1 << power for power in range(least.bit_length() - 1, most.bit_length()))
 
 
-def covering(count: int) -> int:
-    """The least power of two that is `count` or more."""
+def next_power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
 def outermost_first(axes: Iterable[Variable], elements: Sequence[Element]) -> list[Variable]:
-    """In the order in which the largest of `elements` lies in memory, as far as it tells."""
+    """Sort `axes` by stride in the largest of `elements` that depends on each."""
 
     def stride(axis: Variable) -> int:
         by_size = sorted(elements, key=lambda element: -element.buffer.size)
@@ -38,34 +35,31 @@ class GpuTemplate(Template):
         super().__init__(computation)
         self.target = target
         # Neighbouring threads take neighbouring positions, so that their accesses coalesce.
-        self.kept = outermost_first(computation.kept, computation.accesses[:1])
-        self.reduced = outermost_first(computation.reduced, computation.accesses)
+        self.parallel_axes = outermost_first(computation.parallel_axes, computation.accesses[:1])
+        self.reduction_axes = outermost_first(computation.reduction_axes, computation.accesses)
+        self.rows, self.row_length = volume(computation.parallel_axes), volume(self.reduction_axes)
 
     @property
     def sizes(self) -> tuple[int, ...]:
         work = len(self.computation.expressions)
-        return volume(self.kept), volume(self.kept[-1:]), volume(self.reduced), work
+        return self.rows, volume(self.parallel_axes[-1:]), self.row_length, work
 
     @abc.abstractmethod
-    def _loads(self, schedule: Schedule) -> Iterable[Load]:
-        """One for each function."""
+    def _launches(self, schedule: Schedule) -> Iterable[LaunchCost]:
+        """One for each function of the kernel."""
 
     def seconds(self, schedule: Schedule) -> float:
-        return sum(map(self.target.seconds, self._loads(schedule)))
-
-    @functools.cached_property
-    def _traffic(self) -> int:
-        return traffic(self.computation)
+        return sum(map(self.target.seconds, self._launches(schedule)))
 
     @property
     def _group_sizes(self) -> tuple[int, ...]:
         most = self.target.group_threads
-        return powers_of_two(min(FEWEST_THREADS, most), most)
+        return powers_of_two(min(self.target.warp, most), most)
 
     @property
-    def _usual_threads(self) -> int:
-        return min(USUAL_THREADS, self._group_sizes[-1])
+    def _default_threads(self) -> int:
+        return min(_DEFAULT_THREADS, self._group_sizes[-1])
 
     def _trimmed(self, threads: int, needed: int) -> int:
         """A group of `threads`, or a smaller one if that holds all that are `needed`."""
-        return min(threads, max(self._group_sizes[0], covering(needed)))
+        return min(threads, max(self._group_sizes[0], next_power_of_two(needed)))

@@ -1,8 +1,9 @@
-"""Attention in its usual forms, as the op that the tiled kernel is matched against."""
+"""Attention in its usual forms, through `scaled_dot_product_attention` where that fits."""
 
 from typing import Any, Literal
 
 from zyxc.graph.dtypes import DType
+from zyxc.nn.attention import merge_heads, split_heads
 from zyxc.onnx.table import op
 from zyxc.tensor.tensor import Tensor
 
@@ -30,8 +31,8 @@ def attention(
 ) -> Any:
     is_flat = query.ndim == 3
     if is_flat and q_num_heads and kv_num_heads:
-        query = _by_head(query, q_num_heads)
-        key, value = _by_head(key, kv_num_heads), _by_head(value, kv_num_heads)
+        query = split_heads(query, q_num_heads)
+        key, value = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
     if past_key is not None and past_value is not None:
         key, value = Tensor.cat([past_key, key], 2), Tensor.cat([past_value, value], 2)
     is_usual = (
@@ -50,8 +51,4 @@ def attention(
     mixed = query.scaled_dot_product_attention(
         key, value, mask, is_causal=bool(is_causal), scale=scale, enable_gqa=is_grouped
     )
-    return mixed.transpose(1, 2).flatten(2) if is_flat else mixed, key, value
-
-
-def _by_head(x: Tensor, heads: int) -> Tensor:
-    return x.unflatten(2, (heads, -1)).transpose(1, 2)
+    return merge_heads(mixed) if is_flat else mixed, key, value

@@ -1,12 +1,13 @@
 """Constants, ranges and random draws. The draws take no `seed`: `zyxc.manual_seed` sets theirs."""
 
 import math
+from typing import Any
 
 import numpy as np
 
-from zyxc.graph.dtypes import Array, DType, as_dtype
+from zyxc.graph.dtypes import DType
 from zyxc.onnx.table import op
-from zyxc.onnx.values import Value, as_tensor, constant, dtype_of
+from zyxc.onnx.values import Known, Value, as_tensor, constant, dtype_of, entries_of
 from zyxc.tensor.tensor import Tensor
 
 
@@ -29,26 +30,26 @@ def constant_of(
 
 @op("ConstantOfShape")
 def constant_of_shape(shape: list[int], *, value: Value | None = None) -> Tensor:
-    return Tensor.zeros(shape) if value is None else as_tensor(value.reshape(())).expand(shape)
+    return Tensor.zeros(shape) if value is None else as_tensor(value).reshape(()).expand(shape)
 
 
 @op("EyeLike")
 def eye_like(x: Value, *, dtype: DType | None = None, k: int = 0) -> Value:
-    rows, columns = x.shape
+    rows, columns = map(int, x.shape)
     return constant(np.eye(rows, columns, k, (dtype or dtype_of(x)).numpy))
 
 
 @op("Range")
-def range_of(start: Array, limit: Array, delta: Array, *, stash_type: DType = DType.F32) -> Tensor:
-    dtype = as_dtype(start.dtype)
-    first: float = start.item()
-    step: float = delta.item()
-    if dtype.is_float:
-        count = max(0, math.ceil((limit.item() - first) / step))
+def range_of(start: Known, limit: Known, delta: Known, *, stash_type: DType = DType.F32) -> Tensor:
+    dtype = dtype_of(start)
+    (first,), (end,), (step,) = map(entries_of, (start, limit, delta))
+    if any(isinstance(each, float) for each in (first, end, step)):
+        count = max(0, math.ceil(float(end - first) / step))
     else:
-        count = len(range(int(first), limit.item(), int(step)))
+        count = max(0, -((first - end) // step))
     working = stash_type if dtype.is_half else dtype
-    return (Tensor.arange(count, dtype=working) * step + first).to(dtype)
+    numbers: Tensor = Tensor.arange(count, dtype=working) * step + first
+    return numbers.to(dtype)
 
 
 @op("RandomUniform", folds=False)
@@ -58,11 +59,9 @@ def uniform(
     return Tensor.uniform_(shape, from_=low, to_=high, dtype=dtype)
 
 
-@op("RandomUniformLike", folds=False)
-def uniform_like(
-    x: Value, *, dtype: DType | None = None, low: float = 0.0, high: float = 1.0
-) -> Tensor:
-    return uniform(shape=list(x.shape), dtype=dtype or dtype_of(x), low=low, high=high)
+@op("RandomUniformLike", folds=False, passes_to=uniform)
+def uniform_like(x: Value, *, dtype: DType | None = None, **attributes: Any) -> Tensor:
+    return uniform(shape=list(x.shape), dtype=dtype or dtype_of(x), **attributes)
 
 
 @op("RandomNormal", folds=False)
@@ -72,11 +71,9 @@ def normal(
     return Tensor.randn(shape, dtype=dtype) * scale + mean
 
 
-@op("RandomNormalLike", folds=False)
-def normal_like(
-    x: Value, *, dtype: DType | None = None, mean: float = 0.0, scale: float = 1.0
-) -> Tensor:
-    return normal(shape=list(x.shape), dtype=dtype or dtype_of(x), mean=mean, scale=scale)
+@op("RandomNormalLike", folds=False, passes_to=normal)
+def normal_like(x: Value, *, dtype: DType | None = None, **attributes: Any) -> Tensor:
+    return normal(shape=list(x.shape), dtype=dtype or dtype_of(x), **attributes)
 
 
 @op("Bernoulli", folds=False)

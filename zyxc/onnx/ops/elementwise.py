@@ -8,7 +8,7 @@ import numpy as np
 
 from zyxc.graph.dtypes import DType
 from zyxc.onnx.table import op
-from zyxc.onnx.values import Value, as_tensor, dtype_of
+from zyxc.onnx.values import Sizes, Value, as_tensor, dtype_of, known
 from zyxc.tensor.tensor import Tensor
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
@@ -143,8 +143,10 @@ def cast(x: Tensor, *, to: DType, saturate: int = 1, round_mode: str = "up") -> 
 
 @op("CastLike")
 def cast_like(x: Value, model: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    if isinstance(x, Tensor):
-        return x.to(dtype_of(model))
+    if isinstance(x, Sizes) and (sizes := known(x.entries, x.shape, dtype_of(model))) is not None:
+        return sizes
+    if not isinstance(x, np.ndarray):
+        return as_tensor(x).to(dtype_of(model))
     # What is known stays so, though `model` is not.
     with np.errstate(over="ignore", invalid="ignore"):
         return x.astype(dtype_of(model).numpy)

@@ -1,27 +1,34 @@
 """Reading and writing by index. Negative indices count from the end, and all are checked."""
 
 import math
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
 
 from zyxc.graph.dtypes import DType
 from zyxc.onnx.ops.axes import along, normalized
 from zyxc.onnx.table import op
-from zyxc.onnx.values import Value, as_tensor
+from zyxc.onnx.values import Sizes, Value, as_tensor
 from zyxc.tensor.handle import wrap
-from zyxc.tensor.indexing import valid_indices
+from zyxc.tensor.ops.indexing import valid_indices
 from zyxc.tensor.tensor import Tensor
 
 _Combination: TypeAlias = Literal["none", "add", "max", "min", "mean"]
 
 
+def _general(indices: Value) -> Any:
+    """NumPy would fix the sizes that vary."""
+    return as_tensor(indices) if isinstance(indices, Sizes) else indices
+
+
 def _from_start(indices: Value, size: int) -> Tensor:
-    return wrap(valid_indices("indexing", indices, size, from_end=True))
+    return wrap(valid_indices("indexing", _general(indices), size, from_end=True))
 
 
 @op("Gather")
 def gather(x: Tensor, indices: Value, *, axis: int = 0) -> Tensor:
     (axis,) = normalized([axis], x.ndim)
-    return x[(*[slice(None)] * axis, indices)]
+    return x[(*[slice(None)] * axis, _general(indices))]
 
 
 @op("GatherElements")
@@ -90,10 +97,14 @@ def tensor_scatter(
 
 
 @op("OneHot")
-def one_hot(indices: Value, depth: int, values: Tensor, *, axis: int = -1) -> Tensor:
+def one_hot(indices: Value, depth: int, values: Value, *, axis: int = -1) -> Tensor:
     """An index out of range gives a row that is all off."""
     chosen = as_tensor(indices).to(DType.I64).unsqueeze(axis)
     chosen = Tensor.where(chosen < 0, chosen + depth, chosen)
+    is_hot = chosen.eq(along(Tensor.arange(depth), axis, chosen.ndim))
+    given = as_tensor(values)
+    # A product with it is a gather only if the rest is known to be zero.
+    is_plain = isinstance(values, np.ndarray) and not values[:1].view(np.uint8).any()
     return Tensor.where(
-        chosen.eq(along(Tensor.arange(depth), axis, chosen.ndim)), values[1], values[0]
+        is_hot, given[1], Tensor.zeros((), dtype=given.dtype) if is_plain else given[0]
     )

@@ -5,19 +5,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-import numpy as np
-
-from zyxc.graph.dtypes import Array
-from zyxc.onnx.ops.axes import like
-from zyxc.onnx.ops.windows import AutoPad, Axis, spatial_axes
+from zyxc.graph.sizes.symbols import symbols_in
+from zyxc.onnx.ops.windows import Axis, Windows
 from zyxc.onnx.table import op
+from zyxc.onnx.values import as_tensor
 from zyxc.tensor.functional.sliding import Slide, windows_of
-from zyxc.tensor.handle import node_of, wrap
+from zyxc.tensor.handle import node_of, value_of, wrap
 from zyxc.tensor.tensor import Tensor
-
-
-def _slides(axes: Sequence[Axis], ceil_mode: int) -> list[Slide]:
-    return [axis.slide(ceil=bool(ceil_mode)) for axis in axes]
 
 
 def _windows(x: Tensor, slides: Sequence[Slide], fill: float) -> tuple[Tensor, list[int]]:
@@ -25,21 +19,11 @@ def _windows(x: Tensor, slides: Sequence[Slide], fill: float) -> tuple[Tensor, l
     return wrap(windows_of(node_of(x), slides, fill)), list(range(-len(slides), 0))
 
 
-@op("MaxPool")
+@op("MaxPool", passes_to=Windows)
 def max_pool(
-    x: Tensor,
-    *,
-    kernel_shape: list[int],
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: list[int] | None = None,
-    pads: list[int] | None = None,
-    storage_order: Literal[0, 1] = 0,
-    strides: list[int] | None = None,
-    output_count: int,
+    x: Tensor, *, storage_order: Literal[0, 1] = 0, output_count: int, **attributes: Any
 ) -> Tensor | tuple[Tensor, Tensor]:
-    axes = spatial_axes(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    slides = _slides(axes, ceil_mode)
+    slides = Windows(**attributes).slides(x.shape[2:])
     windows, taps = _windows(x, slides, x.dtype.bounds[0])
     peaks = windows.amax(taps)
     if output_count == 1:
@@ -61,49 +45,29 @@ def _disputed_divisor(attributes: Mapping[str, Any], inputs: object) -> str | No
     return "dilations, ceil_mode and count_include_pad together" if is_disputed else None
 
 
-@op("AveragePool", objection=_disputed_divisor)
-def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: list[int],
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: list[int] | None = None,
-    pads: list[int] | None = None,
-    strides: list[int] | None = None,
-) -> Tensor:
-    axes = spatial_axes(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    slides = _slides(axes, ceil_mode)
+@op("AveragePool", objection=_disputed_divisor, passes_to=Windows)
+def average_pool(x: Tensor, *, count_include_pad: int = 0, **attributes: Any) -> Tensor:
+    placing = Windows(**attributes)
+    axes, slides = placing.axes(x.shape[2:]), placing.slides(x.shape[2:])
     windows, taps = _windows(x.to(x.dtype.accumulator), slides, 0)
     counts = [_tap_counts(*each, count_include_pad) for each in zip(axes, slides, strict=True)]
-    divisors = functools.reduce(np.multiply.outer, counts)
-    return (windows.sum(taps) / like(divisors, windows)).to(x.dtype)
+    divisors = functools.reduce(lambda outer, inner: outer.unsqueeze(-1) * inner, counts)
+    return (windows.sum(taps) / divisors.to(windows.dtype)).to(x.dtype)
 
 
-def _tap_counts(axis: Axis, slide: Slide, counts_padding: int) -> Array:
+def _tap_counts(axis: Axis, slide: Slide, counts_padding: int) -> Tensor:
     """How many taps of each window count. Those that overhang the padding never do."""
     first = -axis.before if counts_padding else 0
     end = axis.length + axis.after if counts_padding else axis.length
-    starts = np.arange(slide.windows)[:, None] * axis.stride - axis.before
-    places = starts + np.arange(axis.taps) * axis.dilation
-    return np.asarray(((first <= places) & (places < end)).sum(1))
+    starts = Tensor.arange(slide.windows).unsqueeze(1) * axis.stride - axis.before
+    places = starts + Tensor.arange(axis.taps) * axis.dilation
+    counts = ((places >= first) & (places < end)).sum(1)
+    return counts if symbols_in([*axis]) else as_tensor(value_of(counts))
 
 
-@op("LpPool")
-def norm_pool(
-    x: Tensor,
-    *,
-    kernel_shape: list[int],
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: list[int] | None = None,
-    p: int = 2,
-    pads: list[int] | None = None,
-    strides: list[int] | None = None,
-) -> Tensor:
-    axes = spatial_axes(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    windows, taps = _windows(x, _slides(axes, ceil_mode), 0)
+@op("LpPool", passes_to=Windows)
+def norm_pool(x: Tensor, *, p: int = 2, **attributes: Any) -> Tensor:
+    windows, taps = _windows(x, Windows(**attributes).slides(x.shape[2:]), 0)
     return windows.norm(p, taps)
 
 
@@ -122,17 +86,11 @@ def global_norm_pool(x: Tensor, *, p: int = 2) -> Tensor:
     return x.norm(p, list(range(2, x.ndim)), keepdim=True) if x.ndim > 2 else x.abs()
 
 
-@op("MaxUnpool")
+@op("MaxUnpool", passes_to=Windows)
 def max_unpool(
-    x: Tensor,
-    indices: Tensor,
-    output_shape: list[int] | None = None,
-    *,
-    kernel_shape: list[int],
-    pads: list[int] | None = None,
-    strides: list[int] | None = None,
+    x: Tensor, indices: Tensor, output_shape: list[int] | None = None, **attributes: Any
 ) -> Tensor:
-    axes = spatial_axes(x.shape[2:], kernel_shape, strides, None, pads)
+    axes = Windows(**attributes).axes(x.shape[2:])
     sizes = [(a.length - 1) * a.stride + a.taps - a.before - a.after for a in axes]
     shape = output_shape or [*x.shape[:2], *sizes]
     return x.new_zeros(math.prod(shape)).scatter(0, indices.flatten(), x.flatten()).reshape(shape)

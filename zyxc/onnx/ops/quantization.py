@@ -5,6 +5,7 @@ from typing import Any
 from zyxc.graph.dtypes import DType
 from zyxc.onnx.ops.axes import along
 from zyxc.onnx.ops.convolution import convolve, too_many_axes
+from zyxc.onnx.ops.windows import Windows
 from zyxc.onnx.table import op
 from zyxc.tensor.tensor import Tensor
 
@@ -101,18 +102,21 @@ def quantized_matmul(
     return _saturated(steps, _spread(zero, sums, -2), zero.dtype)
 
 
-@op("ConvInteger", objection=too_many_axes, passes_to=convolve)
+@op("ConvInteger", objection=too_many_axes, passes_to=Windows)
 def integer_convolve(
     x: Tensor,
     weight: Tensor,
     x_zero: Tensor | None = None,
     weight_zero: Tensor | None = None,
+    *,
+    group: int = 1,
     **attributes: Any,
 ) -> Tensor:
-    return convolve(_centred(x, x_zero, 1), _centred(weight, weight_zero, 0), **attributes)
+    x, weight = _centred(x, x_zero, 1), _centred(weight, weight_zero, 0)
+    return convolve(x, weight, group=group, **attributes)
 
 
-@op("QLinearConv", objection=too_many_axes, passes_to=convolve)
+@op("QLinearConv", objection=too_many_axes, passes_to=Windows)
 def quantized_convolve(
     x: Tensor,
     x_scale: Tensor,
@@ -123,8 +127,11 @@ def quantized_convolve(
     scale: Tensor,
     zero: Tensor,
     bias: Tensor | None = None,
+    *,
+    group: int = 1,
     **attributes: Any,
 ) -> Tensor:
-    sums = convolve(_centred(x, x_zero, 1), _centred(weight, weight_zero, 0), bias, **attributes)
+    x, weight = _centred(x, x_zero, 1), _centred(weight, weight_zero, 0)
+    sums = convolve(x, weight, bias, group=group, **attributes)
     factor = x_scale * _spread(weight_scale, sums, 1) / scale
     return _saturated(sums.float() * factor, zero, zero.dtype)

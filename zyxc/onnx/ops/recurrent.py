@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM, unrolled over time."""
+"""RNN, GRU and LSTM. Each direction is one `scan` over time."""
 
 import functools
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from zyxc.onnx.ops.activations import elu, hard_sigmoid, leaky_relu, thresholded_relu
 from zyxc.onnx.table import op
 from zyxc.tensor.tensor import Tensor
+from zyxc.tensor.transforms.control import scan
 
 _Name: TypeAlias = Literal[
     "Affine",
@@ -81,31 +82,32 @@ class _Layer:
     ) -> tuple[Tensor, ...]:
         """Every step's output, and then each part of the last state."""
         x, outputs, ends = inputs.x.transpose(0, self.layout), [], []
+        times = Tensor.arange(x.shape[0]).reshape(x.shape[0], 1, 1)
+        is_live = None if inputs.lengths is None else times < inputs.lengths.unsqueeze(1)
         for side, weight in enumerate(inputs.weights):
             zeros = x.new_zeros(x.shape[1], width)
             state = [zeros if each is None else each.select(self.layout, side) for each in starts]
             projected = x.linear(weight, None if inputs.bias is None else inputs.bias[side])
-            order, steps = -1 if side or self.direction == "reverse" else 1, []
-            for time in range(len(x))[::order]:
-                moved = cell(side, projected[time], state)
-                output, state = _until_the_end(inputs.lengths, time, moved, state)
-                steps.append(output)
-            outputs.append(Tensor.stack(steps[::order]) if steps else x.new_zeros(0, *zeros.shape))
+            step = functools.partial(_step, cell, side)
+            reverse = bool(side) or self.direction == "reverse"
+            state, output = scan(step, state, (projected, is_live), reverse=reverse)
+            outputs.append(output)
             ends.append(state)
         stacked = Tensor.stack(outputs, 1)
         finals = (Tensor.stack(parts, self.layout) for parts in zip(*ends, strict=True))
         return stacked.permute(2, 0, 1, 3) if self.layout else stacked, *finals
 
 
-def _until_the_end(
-    lengths: Tensor | None, time: int, moved: list[Tensor], state: list[Tensor]
-) -> tuple[Tensor, list[Tensor]]:
-    """A step's output and state. Past its length, a sequence gives zeros and keeps its state."""
-    if lengths is None:
-        return moved[0], moved
-    is_live = (lengths > time).unsqueeze(1)
+def _step(
+    cell: _Cell, side: int, state: list[Tensor], element: tuple[Tensor, Tensor | None]
+) -> tuple[list[Tensor], Tensor]:
+    """The next state and output. Past its length, a sequence keeps its state and gives zeros."""
+    projected, is_live = element
+    moved = cell(side, projected, state)
+    if is_live is None:
+        return moved, moved[0]
     kept = [Tensor.where(is_live, new, old) for new, old in zip(moved, state, strict=True)]
-    return Tensor.where(is_live, moved[0], 0), kept
+    return kept, Tensor.where(is_live, moved[0], 0)
 
 
 def _summed_halves(bias: Tensor | None) -> Tensor | None:

@@ -1,6 +1,7 @@
 """Resize, one axis at a time. The places and weights of the taps are worked out while tracing."""
 
 import functools
+import itertools
 import math
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from zyxc.errors import ShapeError
 from zyxc.graph.dtypes import Array, DType
+from zyxc.graph.sizes.symbols import Size, exact_quotient
 from zyxc.onnx.ops.axes import along, like, normalized
 from zyxc.onnx.table import op
 from zyxc.tensor.tensor import Tensor
@@ -34,6 +36,9 @@ class _Stretch(NamedTuple):
     scale: float
     start: float  # of the region, as a share of the axis
     end: float
+
+    def fixed(self) -> "_Stretch":
+        return self._replace(length=int(self.length), size=int(self.size), scale=float(self.scale))
 
     def sources(self, mapping: _Mapping) -> Array:
         """Where in the input each output lies."""
@@ -78,6 +83,12 @@ def resize(
     working = x.dtype.accumulator if x.dtype.is_float else DType.F64
     result, is_outside = x if mode == "nearest" else x.to(working), []
     for stretch in stretches:
+        if isinstance(stretch.length, Size) and _repeats(
+            stretch, coordinate_transformation_mode, mode, nearest_mode
+        ):
+            result = result.repeat_interleave(int(stretch.scale), stretch.axis)
+            continue
+        stretch = stretch.fixed()
         sources = stretch.sources(coordinate_transformation_mode)
         if np.array_equal(sources, np.arange(stretch.length)):
             continue
@@ -118,14 +129,13 @@ def _stretches(
     lengths = [x.shape[axis] for axis in axes]
     if sizes:
         pairs = zip(sizes, lengths, strict=True)
-        factors = [size / length if size != length else 1 for size, length in pairs]  # 0 to 0 too
+        factors = list(itertools.starmap(_ratio, pairs))
         if policy != "stretch":
             factors = [min(factors) if policy == "not_larger" else max(factors)] * len(axes)
-            sizes = [math.floor(factors[0] * length + 0.5) for length in lengths]
+            sizes = [math.floor(factors[0] * int(length) + 0.5) for length in lengths]
     elif scales is not None and scales.size:
         factors = scales.tolist()
-        # In single precision, as the scales are: 10 elements times 0.7 make 7.
-        sizes = [int(np.float32(f * length)) for f, length in zip(factors, lengths, strict=True)]
+        sizes = list(itertools.starmap(_scaled, zip(lengths, factors, strict=True)))
     else:
         raise ShapeError("it needs either scales or sizes")
     whole = [[0] * len(axes), [1] * len(axes)]
@@ -133,16 +143,44 @@ def _stretches(
     return [_Stretch(*row) for row in zip(axes, lengths, sizes, factors, starts, ends, strict=True)]
 
 
-def _nearest(x: Tensor, stretch: _Stretch, sources: Array, rounding: _Rounding) -> Tensor:
+def _ratio(size: int, length: int) -> float:
+    whole = 1 if size == length else exact_quotient(size, length)  # 0 to 0 too
+    return whole if type(whole) is int else int(size) / int(length)
+
+
+def _scaled(length: int, factor: float) -> int:
+    if isinstance(length, Size) and factor % 1 == 0:
+        return length * int(factor)
+    # In single precision, as the scales are: 10 elements times 0.7 make 7.
+    return int(np.float32(factor * int(length)))
+
+
+def _repeats(stretch: _Stretch, mapping: _Mapping, mode: str, rounding: _Rounding) -> bool:
+    """Whether each element is only repeated `scale` times, however long the axis is."""
+    times = int(stretch.scale)
+    if not times or times != stretch.scale or stretch.size != stretch.length * times:
+        return False
+    if times == 1:
+        return not mapping.startswith("tf_")
+    sample = stretch._replace(length=3, size=3 * times)
+    is_periodic = mode == "nearest" and mapping not in ("align_corners", "tf_crop_and_resize")
+    places = _rounded(sample.sources(mapping), rounding)
+    return is_periodic and np.array_equal(places, np.arange(3).repeat(times))
+
+
+def _rounded(sources: Array, rounding: _Rounding) -> Any:
     # A source that should be whole or half may miss by the rounding error of the scale.
     sources = (sources + 1).astype(np.float32) - 1
-    rounded = {
+    return {
         "round_prefer_floor": np.ceil(sources - 0.5),
         "round_prefer_ceil": np.floor(sources + 0.5),
         "floor": np.floor(sources),
         "ceil": np.ceil(sources),
     }[rounding]
-    places = rounded.clip(0, stretch.length - 1).astype(np.int64)
+
+
+def _nearest(x: Tensor, stretch: _Stretch, sources: Array, rounding: _Rounding) -> Tensor:
+    places = _rounded(sources, rounding).clip(0, stretch.length - 1).astype(np.int64)
     repeats = stretch.size // stretch.length
     if np.array_equal(places, np.arange(stretch.length).repeat(repeats)):
         return x.repeat_interleave(repeats, stretch.axis)  # a view, where indices would be read

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from zyxc.graph.dtypes import DType
 from zyxc.onnx.ops.axes import along
 from zyxc.onnx.ops.resize import cubic_weights
-from zyxc.onnx.ops.windows import spatial_axes
+from zyxc.onnx.ops.windows import Windows
 from zyxc.onnx.table import op
 from zyxc.onnx.values import as_array
 from zyxc.tensor.tensor import Tensor
@@ -83,7 +83,7 @@ def grid_sample(
     return _sampled(x, taps).to(x.dtype)
 
 
-@op("DeformConv")
+@op("DeformConv", passes_to=Windows)
 def deformable_convolve(
     x: Tensor,
     weight: Tensor,
@@ -91,18 +91,15 @@ def deformable_convolve(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     *,
-    dilations: list[int] | None = None,
     group: int = 1,
-    kernel_shape: list[int] | None = None,
     offset_group: int = 1,
-    pads: list[int] | None = None,
-    strides: list[int] | None = None,
+    **attributes: Any,
 ) -> Tensor:
     kernel, points, rank = weight.shape[2:], offsets.shape[2:], x.ndim - 2
     images = x.reshape(len(x) * offset_group, -1, *x.shape[2:])
     shifts = offsets.to(x.dtype.accumulator).reshape(len(images), *kernel, rank, *points)
     taps = []
-    for at, axis in enumerate(spatial_axes(x.shape[2:], kernel, strides, dilations, pads)):
+    for at, axis in enumerate(Windows(**attributes).axes(x.shape[2:], kernel)):
         within = along(Tensor.arange(axis.taps) * axis.dilation, at, 2 * rank)
         starts = along(Tensor.arange(points[at]) * axis.stride - axis.before, rank + at, 2 * rank)
         taps.append(_taps(shifts.select(1 + rank, at) + (starts + within), "linear"))

@@ -17,18 +17,18 @@ def top_k(
     return tuple(x.topk(k, axis, largest=bool(largest)))
 
 
-@op("NonZero")
+@op("NonZero", selects=True)
 def non_zero(x: Tensor) -> Value:
     return constant(np.argwhere(as_array(x)).T.astype(np.int64, order="C"))
 
 
-@op("Compress")
+@op("Compress", selects=True)
 def compress(x: Tensor, condition: Array, *, axis: int | None = None) -> Tensor:
     source = x.flatten() if axis is None else x
     return source.index_select(axis or 0, np.flatnonzero(condition))
 
 
-@op("Unique")
+@op("Unique", selects=True)
 def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Value, ...]:
     source = x.flatten() if axis is None else x
     _, firsts, inverse, counts = np.unique(
@@ -41,7 +41,7 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Valu
     return source.index_select(axis or 0, firsts), *facts
 
 
-@op("NonMaxSuppression")
+@op("NonMaxSuppression", selects=True)
 def non_max_suppression(
     boxes: Tensor,
     scores: Tensor,

@@ -6,10 +6,11 @@ from typing import Any, Literal
 import numpy as np
 
 from zyxc.errors import ShapeError
-from zyxc.graph.dtypes import Array, DType
+from zyxc.graph.dtypes import DType
+from zyxc.graph.sizes.symbols import Size, is_zero, maximum
 from zyxc.onnx.ops.axes import along, normalized, padded
 from zyxc.onnx.table import op
-from zyxc.onnx.values import Value, as_tensor
+from zyxc.onnx.values import Known, Value, as_tensor, known
 from zyxc.tensor.promotion import broadcast_shapes
 from zyxc.tensor.tensor import Tensor
 
@@ -20,18 +21,21 @@ def identity(value: Any) -> Any:
 
 
 @op("Shape")
-def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Array:
-    return np.array(x.shape[start:end], np.int64)
+def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Known | None:
+    sizes = x.shape[start:end]
+    return known(sizes, (len(sizes),), DType.I64)
 
 
 @op("Size")
-def size_of(x: Value) -> Array:
-    return np.array(math.prod(x.shape), np.int64)
+def size_of(x: Value) -> Known | None:
+    return known([math.prod(x.shape)], (), DType.I64)
 
 
 @op("Reshape")
 def reshape(x: Tensor, shape: list[int], *, allowzero: int = 0) -> Tensor:
-    return x.reshape([n if n or allowzero else x.shape[axis] for axis, n in enumerate(shape)])
+    return x.reshape(
+        [x.shape[at] if not allowzero and is_zero(n) else n for at, n in enumerate(shape)]
+    )
 
 
 @op("Flatten")
@@ -41,10 +45,10 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @op("Squeeze")
 def squeeze(x: Tensor, axes: list[int] | None = None) -> Tensor:
-    dropped = normalized(axes, x.ndim) if axes else [at for at, n in enumerate(x.shape) if n == 1]
-    if any(x.shape[axis] != 1 for axis in dropped):
+    dropped = [axis for axis in normalized(axes or None, x.ndim) if is_zero(x.shape[axis] - 1)]
+    if axes and len(dropped) < len(axes):
         raise ShapeError(f"the axes {axes} of {x.shape} must have size 1")
-    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
+    return x[tuple(0 if axis in dropped else slice(None) for axis in range(x.ndim))]
 
 
 @op("Unsqueeze")
@@ -103,7 +107,10 @@ def slice_of(
     axes = normalized(axes or range(len(starts)), x.ndim)
     for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes), strict=True):
         # Going backwards from before the first element, Python gives nothing and ONNX gives that.
-        key[axis] = slice(max(start, -x.shape[axis]), end, step)
+        length = x.shape[axis]
+        start = max(start, -length) if step < 0 else start
+        # A guard that the end is inside keeps the result's size as simple as the end.
+        key[axis] = slice(start, min(end, length) if isinstance(end, Size) else end, step)
     return x[tuple(key)]
 
 
@@ -132,10 +139,17 @@ def pad(
 
 def _extended(x: Tensor, axis: int, before: int, after: int, mode: Any) -> Tensor:
     """`x` with margins of its own elements. These may be wider than the axis."""
-    if not (before or after):
+    if is_zero(before) and is_zero(after):
         return x
-    kept = np.arange(max(0, -before), x.shape[axis] - max(0, -after))
-    return x.index_select(axis, np.pad(kept, (max(0, before), max(0, after)), mode))
+    x = x.narrow(axis, max(0, -before), x.shape[axis] - max(0, -before) - max(0, -after))
+    length, before, after = x.shape[axis], max(0, before), max(0, after)
+    if not isinstance(before + length + after, Size):
+        return x.index_select(axis, np.pad(np.arange(length), (before, after), mode))
+    places = Tensor.arange(before + length + after) - before
+    if mode == "reflect":
+        period = maximum(1, 2 * length - 2)
+        places = Tensor.minimum(places % period, -places % period)
+    return x.index_select(axis, places % length if mode == "wrap" else places.clamp(0, length - 1))
 
 
 @op("Trilu")

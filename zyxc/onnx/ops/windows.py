@@ -1,6 +1,7 @@
 """Where the windows of a convolution or a pooling lie."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from zyxc.errors import ShapeError
@@ -38,19 +39,29 @@ class Axis(NamedTuple):
         return Slide(self.length, count, self.taps, self.stride, self.dilation, self.before)
 
 
-def spatial_axes(
-    lengths: Sequence[int],
-    kernel: Sequence[int],
-    strides: Sequence[int] | None,
-    dilations: Sequence[int] | None,
-    pads: Sequence[int] | None,
-    auto_pad: AutoPad = "NOTSET",
-) -> list[Axis]:
-    rank = len(lengths)
-    ones, pads = [1] * rank, pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank
-    columns = lengths, kernel, strides or ones, dilations or ones, pads[:rank], pads[rank:]
-    axes = [Axis(*row) for row in zip(*columns, strict=True)]
-    return [_same(axis, auto_pad) for axis in axes] if auto_pad.startswith("SAME") else axes
+@dataclass(frozen=True)
+class Windows:
+    """The attributes that place an op's windows. Its schema says which of them it may have."""
+
+    auto_pad: AutoPad = "NOTSET"
+    ceil_mode: int = 0
+    dilations: list[int] | None = None
+    kernel_shape: list[int] | None = None
+    pads: list[int] | None = None
+    strides: list[int] | None = None
+
+    def axes(self, lengths: Sequence[int], kernel: Sequence[int] | None = None) -> list[Axis]:
+        """An op that has weights gives their `kernel`, since it need not have `kernel_shape`."""
+        rank, auto_pad = len(lengths), self.auto_pad
+        kernel = (self.kernel_shape or []) if kernel is None else kernel
+        pads = self.pads if self.pads and auto_pad == "NOTSET" else [0] * 2 * rank
+        steps = self.strides or [1] * rank, self.dilations or [1] * rank
+        rows = zip(lengths, kernel, *steps, pads[:rank], pads[rank:], strict=True)
+        axes = [Axis(*row) for row in rows]
+        return [_same(axis, auto_pad) for axis in axes] if auto_pad.startswith("SAME") else axes
+
+    def slides(self, lengths: Sequence[int]) -> list[Slide]:
+        return [axis.slide(ceil=bool(self.ceil_mode)) for axis in self.axes(lengths)]
 
 
 def _same(axis: Axis, auto_pad: AutoPad) -> Axis:

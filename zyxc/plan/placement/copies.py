@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from zyxc.backends.devices import HOST, moved
+from zyxc.backends.devices import HOST, copy_to_gpu
 
 _SMALL, _LARGE = 1 << 10, 1 << 23
 _SAMPLES = 5
@@ -22,22 +22,22 @@ def copy_seconds(source: str, target: str, nbytes: int) -> float:
 
 @functools.cache
 def _measured(gpu: str, is_upload: bool) -> tuple[float, float]:
-    """Seconds for any copy, and for each byte."""
-    marker = moved(np.zeros(1, np.uint8), gpu)
+    """The latency of a copy, and its seconds per byte."""
+    marker = copy_to_gpu(np.zeros(1, np.uint8), gpu)
 
     def seconds(nbytes: int) -> float:
         array = np.ones(nbytes, np.uint8)
-        there = moved(array, gpu)
+        on_gpu = copy_to_gpu(array, gpu)
         if not is_upload:
-            return _least(lambda: np.asarray(there))
+            return _min_seconds(lambda: np.asarray(on_gpu))
         # An upload may still be under way when it returns, and a download waits for it.
-        return _least(lambda: (moved(array, gpu), np.asarray(marker)))
+        return _min_seconds(lambda: (copy_to_gpu(array, gpu), np.asarray(marker)))
 
     latency = seconds(_SMALL)
     return latency, max(0.0, seconds(_LARGE) - latency) / (_LARGE - _SMALL)
 
 
-def _least(action: Callable[[], object]) -> float:
+def _min_seconds(action: Callable[[], object]) -> float:
     samples = []
     for _ in range(_SAMPLES):
         began = time.perf_counter()

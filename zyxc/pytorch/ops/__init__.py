@@ -2,11 +2,13 @@
 
 from zyxc.pytorch.ops import (  # noqa: F401
     attention,
+    control,
     creation,
     elementwise,
     indexing,
     losses,
     norms,
+    recurrent,
     reductions,
     shapes,
     spatial,

@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch._inductor.inductor_prims  # noqa: F401  It defines `prims.fma`.
+
 from zyxc.graph.dtypes import DType, Scalar
 from zyxc.pytorch.ops.table import as_methods, aten, lowers, prims, pulled_back, widened
+from zyxc.pytorch.scalars import narrowing
 from zyxc.tensor.tensor import Tensor
 
 as_methods("""
-    add sub mul div floor_divide remainder fmod pow neg abs sign reciprocal lerp addcmul addcdiv
-    eq ne lt le gt ge isnan isinf isposinf isneginf signbit
+    neg abs sign reciprocal lerp addcmul addcdiv
+    isnan isinf isposinf isneginf signbit
     bitwise_and bitwise_or bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift
     logical_and logical_or logical_xor logical_not
     masked_fill maximum minimum fmax fmin clamp clamp_min clamp_max copysign
@@ -18,6 +21,12 @@ as_methods("""
     relu leaky_relu gelu silu mish softplus sigmoid hardtanh hardsigmoid hardswish
 """)
 
+for _name in ("add", "sub", "remainder", "fmod", "pow", "eq", "ne", "lt", "le", "gt", "ge"):
+    lowers(getattr(aten, _name))(narrowing(getattr(Tensor, _name)))
+
+lowers(aten.mul)(narrowing(Tensor.mul, scales=True))
+lowers(aten.floor_divide)(narrowing(Tensor.floor_divide, scales=True))
+lowers(aten.true_divide)(Tensor.div)
 lowers(aten.where.self)(Tensor.where)
 lowers(aten.__lshift__)(Tensor.bitwise_left_shift)
 lowers(aten.__rshift__)(Tensor.bitwise_right_shift)
@@ -26,12 +35,19 @@ lowers(aten.view.dtype)(Tensor.bitcast)
 
 @lowers(aten.add.Scalar)
 def _add(x: Tensor, other: Scalar, alpha: Scalar) -> Tensor:
-    return x.add(other, alpha=alpha)
+    return narrowing(Tensor.add)(x, other, alpha=alpha)
 
 
 @lowers(aten.sub.Scalar)
 def _sub(x: Tensor, other: Scalar, alpha: Scalar) -> Tensor:
-    return x.sub(other, alpha=alpha)
+    return narrowing(Tensor.sub)(x, other, alpha=alpha)
+
+
+@lowers(aten.div)
+def _div(x: Tensor, other: Tensor | Scalar, *, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode is None:  # Integers are divided as floats.
+        return Tensor.div(x, other)
+    return narrowing(Tensor.div, scales=True)(x, other, rounding_mode=rounding_mode)
 
 
 @lowers(prims.fma)

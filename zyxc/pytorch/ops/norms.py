@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from zyxc.graph import build
 from zyxc.pytorch.ops.table import aten, lowers, widened
-from zyxc.tensor.functional.pieces import average
+from zyxc.tensor.functional.common import average
 from zyxc.tensor.handle import node_of, wrap
 from zyxc.tensor.tensor import Tensor
 

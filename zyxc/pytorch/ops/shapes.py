@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from zyxc.graph import build
 from zyxc.graph.dtypes import Scalar
+from zyxc.graph.sizes.symbols import is_zero
 from zyxc.pytorch.ops.table import as_methods, aten, lowers, prims, pulled_back
-from zyxc.pytorch.strides import strided
 from zyxc.tensor.handle import node_of, wrap
+from zyxc.tensor.strides import strided
 from zyxc.tensor.tensor import Tensor
 
 as_methods("""
@@ -16,13 +17,20 @@ as_methods("""
 """)
 
 lowers(aten.view.default, aten.view_copy.default, aten._unsafe_view)(Tensor.reshape)
-lowers(aten.clone, aten.alias, aten.detach, aten.lift_fresh_copy)(Tensor.clone)
+lowers(aten.clone, aten.alias, aten.detach, aten.detach_copy, aten.lift_fresh_copy)(Tensor.clone)
 lowers(aten.split.Tensor, aten.split_with_sizes)(Tensor.split)
+lowers(aten.flatten.using_ints)(Tensor.flatten)
+lowers(aten.unflatten.int)(Tensor.unflatten)
 lowers(aten.squeeze)(Tensor.squeeze)
 lowers(aten.permute_copy)(Tensor.permute)
 lowers(aten.narrow_copy)(Tensor.narrow)
 lowers(aten.unbind_copy)(Tensor.unbind)
 lowers(prims.rev)(Tensor.flip)
+
+
+@lowers(prims.copy_strided)
+def _copy_strided(x: Tensor, strides: Sequence[int]) -> Tensor:
+    return x.clone()
 
 
 @lowers(aten.expand)
@@ -95,10 +103,11 @@ def _slice_scatter(
 ) -> Tensor:
     axis = dim % x.ndim
     size = x.shape[axis]
-    written = range(size)[start:end:step]
-    if not written:
+    count = _slice(x, axis, start, end, step).shape[axis]
+    if is_zero(count):
         return x
-    before, after = written[0], size - 1 - written[-1]
+    before = size - _slice(x, axis, start, None, 1).shape[axis]
+    after = size - 1 - before - (count - 1) * step
     source = source.to(x.dtype)
     if step == 1:
         parts = [x.narrow(axis, 0, before), source, x.narrow(axis, size - after, after)]
@@ -112,7 +121,7 @@ def _slice_scatter(
 
 @lowers(aten.select_scatter)
 def _select_scatter(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
-    start = range(x.shape[dim])[index]
+    start = index + x.shape[dim] if index < 0 else index
     return _slice_scatter(x, source.unsqueeze(dim), dim, start, start + 1, 1)
 
 

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from zyxc.tensor.tape import Tape
 from zyxc.tensor.tensor import Tensor
+from zyxc.tensor.tracing.tape import Tape
 
 Lowering: TypeAlias = Callable[..., Any]
 F = TypeVar("F", bound=Lowering)

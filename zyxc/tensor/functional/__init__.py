@@ -1,5 +1,9 @@
 """The ops of torch.nn.functional and torch.matmul's family, bound as Tensor methods."""
 
+import inspect
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
+
 from zyxc.tensor.functional import (
     attention,
     classification,
@@ -14,7 +18,29 @@ from zyxc.tensor.functional import (
     products,
     softmaxes,
 )
+from zyxc.tensor.functional.operands import SPATIAL_AXES
 from zyxc.tensor.handle import Handle
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _1d_to_3d(op: Callable[Concatenate[int, P], R]) -> list[Callable[P, R]]:
+    """The three methods for an op whose first argument is the count of spatial axes."""
+    signature = inspect.signature(op)
+    signature = signature.replace(parameters=list(signature.parameters.values())[1:])
+
+    def over(count: int) -> Callable[P, R]:
+        def method(*args: P.args, **kwargs: P.kwargs) -> R:
+            return op(count, *args, **kwargs)
+
+        method.__name__ = f"{op.__name__}{count}d"
+        method.__qualname__ = f"FunctionalMethods.{method.__name__}"  # where pickle looks for it
+        method.__doc__ = (op.__doc__ or "").format(count=count, axes=SPATIAL_AXES[count])
+        vars(method)["__signature__"] = signature
+        return method
+
+    return list(map(over, SPATIAL_AXES))
 
 
 class FunctionalMethods(Handle):
@@ -35,25 +61,18 @@ class FunctionalMethods(Handle):
     softmax = softmaxes.softmax
     log_softmax = softmaxes.log_softmax
 
-    conv1d = convolution.conv1d
-    conv2d = convolution.conv2d
-    conv3d = convolution.conv3d
-    conv_transpose1d = convolution.conv_transpose1d
-    conv_transpose2d = convolution.conv_transpose2d
-    conv_transpose3d = convolution.conv_transpose3d
+    conv1d, conv2d, conv3d = _1d_to_3d(convolution.conv)
+    conv_transpose1d, conv_transpose2d, conv_transpose3d = _1d_to_3d(convolution.conv_transpose)
 
-    max_pool1d = pooling.max_pool1d
-    max_pool2d = pooling.max_pool2d
-    max_pool3d = pooling.max_pool3d
+    max_pool1d, max_pool2d, max_pool3d = _1d_to_3d(pooling.max_pool)
     avg_pool1d = pooling.avg_pool1d
-    avg_pool2d = pooling.avg_pool2d
-    avg_pool3d = pooling.avg_pool3d
-    adaptive_max_pool1d = pooling.adaptive_max_pool1d
-    adaptive_max_pool2d = pooling.adaptive_max_pool2d
-    adaptive_max_pool3d = pooling.adaptive_max_pool3d
-    adaptive_avg_pool1d = pooling.adaptive_avg_pool1d
-    adaptive_avg_pool2d = pooling.adaptive_avg_pool2d
-    adaptive_avg_pool3d = pooling.adaptive_avg_pool3d
+    avg_pool2d, avg_pool3d = _1d_to_3d(pooling.avg_pool)[1:]
+    adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _1d_to_3d(
+        pooling.adaptive_max_pool
+    )
+    adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _1d_to_3d(
+        pooling.adaptive_avg_pool
+    )
     interpolate = interpolation.interpolate
 
     layer_norm = norms.layer_norm

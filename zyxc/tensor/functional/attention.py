@@ -9,12 +9,13 @@ from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph import build
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node
+from zyxc.graph.sizes.symbols import maximum
+from zyxc.tensor.functional.common import product, rounded
 from zyxc.tensor.functional.operands import broadcast, real, require_one_dtype
-from zyxc.tensor.functional.pieces import product, rounded
 from zyxc.tensor.functional.softmaxes import probabilities
 from zyxc.tensor.handle import node_of, view_of
 from zyxc.tensor.promotion import array_node, broadcast_shapes
-from zyxc.tensor.subroutine import composite
+from zyxc.tensor.tracing.subroutine import composite
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -58,7 +59,7 @@ def _attended(
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"{_NAME}: dropout_p must be from 0 to 1, got {dropout_p}")
     scores = _by_head(q, "qe", k, "ke", "qk", enable_gqa)
-    scores *= 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
+    scores *= 1 / maximum(1, q.shape[-1]) ** 0.5 if scale is None else scale
     last = len(scores.shape) - 1
     if attn_mask is not None:
         scores = _masked(scores, array_node(_NAME, attn_mask))

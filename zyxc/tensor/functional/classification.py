@@ -10,14 +10,15 @@ from zyxc.graph.checks import checked_indices
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node, Shape, constant
 from zyxc.graph.ops import Op
+from zyxc.graph.sizes.symbols import maximum, value_of
 from zyxc.tensor.axes import without
+from zyxc.tensor.functional.common import laid_along, rounded, total
 from zyxc.tensor.functional.losses import REDUCTIONS, reduced
 from zyxc.tensor.functional.operands import coefficients, real, require_choice
-from zyxc.tensor.functional.pieces import laid_along, rounded, total
 from zyxc.tensor.functional.softmaxes import log_probabilities, probabilities, shifted_logits
 from zyxc.tensor.handle import Handle, peek
+from zyxc.tensor.ops.views import out_of_range
 from zyxc.tensor.promotion import array_node, with_rule
-from zyxc.tensor.views import out_of_range
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -37,7 +38,7 @@ def cross_entropy(
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"{name}: label_smoothing must be from 0 to 1, got {label_smoothing}")
     x, axis, weights = _scores(name, self, weight, reduction)
-    evenly = label_smoothing / max(1, x.shape[axis])
+    evenly = label_smoothing / maximum(1, x.shape[axis])
     if array_node(name, target).dtype.is_float:
         wanted = _class_probabilities(target, x, ignore_index)
         if label_smoothing:
@@ -99,7 +100,7 @@ class _Labels(NamedTuple):
         return total(build.where(self.is_label, scores, 0), [self.axis])
 
     def reduced(self, name: str, losses: Node, shares: Node | None, reduction: str) -> Node:
-        """A mean is over the samples that count, each weighing its share."""
+        """A mean is weighted, and leaves out the ignored samples."""
         losses = build.where(self.counts, losses, 0)
         if reduction != "mean":
             return reduced(name, losses, reduction)
@@ -108,13 +109,13 @@ class _Labels(NamedTuple):
 
 
 def _checked(name: str, target: Tensor, classes: int, ignored: int) -> tuple[Node, Node]:
-    """The labels, checked now if they are at hand and on every replay, and which of them count."""
+    """The labels, range-checked now if known and on every replay, and which are not ignored."""
     labels = array_node(name, target)
     if not labels.dtype.is_integer:
         raise DTypeError(f"{name} needs integer labels, got {labels.dtype}; cast with .long()")
     known = peek(target) if isinstance(target, Handle) else target
     if known is not None:
-        outside = known[((known < 0) | (known >= classes)) & (known != ignored)]
+        outside = known[((known < 0) | (known >= value_of(classes))) & (known != ignored)]
         if outside.size:
             raise out_of_range(name, int(outside.max()), classes, 0)
     lowest, highest = labels.dtype.bounds

@@ -9,6 +9,7 @@ from zyxc.errors import ShapeError
 from zyxc.graph import build
 from zyxc.graph.node import Node
 from zyxc.tensor.axes import Ints
+from zyxc.tensor.functional.common import laid_along, rounded
 from zyxc.tensor.functional.correlation import Correlation
 from zyxc.tensor.functional.operands import (
     per_axis,
@@ -17,110 +18,28 @@ from zyxc.tensor.functional.operands import (
     require_spatial,
     wide,
 )
-from zyxc.tensor.functional.pieces import laid_along, rounded
 from zyxc.tensor.functional.sliding import Slide, fitted
 from zyxc.tensor.promotion import array_node
-from zyxc.tensor.subroutine import composite
+from zyxc.tensor.tracing.subroutine import composite
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
 
 
-def conv1d(
-    self: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Ints = 1,
-    padding: Ints | str = 0,
-    dilation: Ints = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Correlate with a weight of shape (outputs, inputs / groups, length)."""
-    return _convolve(1, self, weight, bias, stride, padding, dilation, groups)
-
-
-def conv2d(
-    self: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Ints = 1,
-    padding: Ints | str = 0,
-    dilation: Ints = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Correlate with a weight of shape (outputs, inputs / groups, height, width)."""
-    return _convolve(2, self, weight, bias, stride, padding, dilation, groups)
-
-
-def conv3d(
-    self: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Ints = 1,
-    padding: Ints | str = 0,
-    dilation: Ints = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Correlate with a weight of shape (outputs, inputs / groups, depth, height, width)."""
-    return _convolve(3, self, weight, bias, stride, padding, dilation, groups)
-
-
-def conv_transpose1d(
-    self: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Ints = 1,
-    padding: Ints = 0,
-    output_padding: Ints = 0,
-    groups: int = 1,
-    dilation: Ints = 1,
-) -> Tensor:
-    """The adjoint of `conv1d`, for a weight (inputs, outputs / groups, length)."""
-    return _transpose(1, self, weight, bias, stride, padding, output_padding, groups, dilation)
-
-
-def conv_transpose2d(
-    self: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Ints = 1,
-    padding: Ints = 0,
-    output_padding: Ints = 0,
-    groups: int = 1,
-    dilation: Ints = 1,
-) -> Tensor:
-    """The adjoint of `conv2d`, for a weight (inputs, outputs / groups, height, width)."""
-    return _transpose(2, self, weight, bias, stride, padding, output_padding, groups, dilation)
-
-
-def conv_transpose3d(
-    self: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Ints = 1,
-    padding: Ints = 0,
-    output_padding: Ints = 0,
-    groups: int = 1,
-    dilation: Ints = 1,
-) -> Tensor:
-    """The adjoint of `conv3d`, for a weight (inputs, outputs / groups, depth, height, width)."""
-    return _transpose(3, self, weight, bias, stride, padding, output_padding, groups, dilation)
-
-
 @composite
-def _convolve(
+def conv(
     count: int,
-    source: Tensor,
+    self: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
-    stride: Ints,
-    padding: Ints | str,
-    dilation: Ints,
-    groups: int,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
 ) -> Tensor:
+    """Correlate with a weight of shape (outputs, inputs / groups, {axes})."""
     name = f"conv{count}d"
-    x, kernel = _operands(name, count, source, weight, groups)
-    _require_channels(name, x, kernel, kernel.shape[1] * groups, groups)
+    x, kernel = _operands(name, count, self, weight, groups, is_transposed=False)
     strides = per_axis(name, "stride", stride, count, 1)
     dilations = per_axis(name, "dilation", dilation, count, 1)
     axes = list(zip(x.shape[-count:], kernel.shape[2:], strides, dilations, strict=True))
@@ -142,20 +61,20 @@ def _convolve(
 
 
 @composite
-def _transpose(
+def conv_transpose(
     count: int,
-    source: Tensor,
+    self: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
-    stride: Ints,
-    padding: Ints,
-    output_padding: Ints,
-    groups: int,
-    dilation: Ints,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
 ) -> Tensor:
+    """The adjoint of `conv{count}d`, for a weight (inputs, outputs / groups, {axes})."""
     name = f"conv_transpose{count}d"
-    x, kernel = _operands(name, count, source, weight, groups)
-    _require_channels(name, x, kernel, kernel.shape[0], groups)
+    x, kernel = _operands(name, count, self, weight, groups, is_transposed=True)
     slides = []
     for windows, taps, step, apart, margin, extra in zip(
         x.shape[-count:],
@@ -182,7 +101,7 @@ def _transpose(
 
 
 def _operands(
-    name: str, count: int, source: Tensor, weight: Tensor, groups: int
+    name: str, count: int, source: Tensor, weight: Tensor, groups: int, *, is_transposed: bool
 ) -> tuple[Node, Node]:
     x, kernel = array_node(name, source), array_node(name, weight)
     require_one_dtype(name, x, kernel)
@@ -197,10 +116,7 @@ def _operands(
             f"{name}: groups must be positive and divide the first axis of the weight, "
             f"got {groups} and {kernel.shape}"
         )
-    return x, kernel
-
-
-def _require_channels(name: str, x: Node, kernel: Node, wanted: int, groups: int) -> None:
+    wanted = kernel.shape[0] if is_transposed else kernel.shape[1] * groups
     found = x.shape[1 - len(kernel.shape)]
     if found != wanted:
         raise ShapeError(
@@ -208,6 +124,7 @@ def _require_channels(name: str, x: Node, kernel: Node, wanted: int, groups: int
             f"channels, but the input of shape {x.shape} has {found}; channels come before the "
             "spatial axes"
         )
+    return x, build.with_fixed_sizes(kernel, range(2, count + 2))
 
 
 def _applied(
@@ -228,7 +145,7 @@ def _applied(
     batch, channels = x.shape[: -count - 1], x.shape[-count - 1]
     split = (groups,) if groups > 1 else ()
     result = contraction(
-        Correlation(slides, "g" * len(split)),
+        Correlation(slides, "g" if split else ""),
         build.reshape(x, (*(batch or [1]), *split, channels // groups, *x.shape[-count:])),
         build.reshape(kernel, (*split, kernel.shape[0] // groups, *kernel.shape[1:])),
     )

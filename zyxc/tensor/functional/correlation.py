@@ -106,7 +106,7 @@ class Correlation:
 
 
 class _Phases(NamedTuple):
-    """Neighbouring phases that read the same outputs, each through the next taps along."""
+    """Consecutive phases that read the same outputs, through consecutive taps."""
 
     together: int
     first_tap: int

@@ -1,4 +1,4 @@
-"""Connectionist temporal classification, unrolled over time.
+"""Connectionist temporal classification, as a loop over time.
 
 An alignment walks through states: blank, label 0, blank, label 1, ..., blank. Past the end of its
 input it can only stay in the last of them, so every sample is read off at the same final step.
@@ -11,17 +11,18 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from zyxc.errors import DTypeError, ShapeError
-from zyxc.graph import build
+from zyxc.graph import build, control
 from zyxc.graph.checks import check, checked_indices
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node, constant
 from zyxc.graph.ops import Op
+from zyxc.graph.sizes.symbols import minimum
+from zyxc.tensor.functional.common import laid_along, padded, rounded, total
 from zyxc.tensor.functional.losses import reduced
 from zyxc.tensor.functional.operands import real
-from zyxc.tensor.functional.pieces import laid_along, padded, rounded, total
 from zyxc.tensor.functional.softmaxes import probabilities
 from zyxc.tensor.handle import Handle
-from zyxc.tensor.indexing import taken
+from zyxc.tensor.ops.indexing import taken
 from zyxc.tensor.promotion import array_node, with_rule
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ def ctc_loss(
     labels, counts = _labels(targets, target_lengths, samples, steps)
     is_label = build.iota(labels.shape, 1, DType.I64) < laid_along(counts, 0, labels.shape)
     labels = checked_indices(build.where(is_label, labels, blank), classes, "ctc_loss", wrap=False)
-    states = build.pad(labels, 1, 1, 1 if labels.shape[1] else 0, blank, step=2)
+    states = build.pad(labels, 1, 1, minimum(1, labels.shape[1]), blank, step=2)
     is_last = build.iota(states.shape, 1, DType.I64).equals(laid_along(counts * 2, 0, states.shape))
 
     shape = (steps + 1, *states.shape)
@@ -75,7 +76,7 @@ def ctc_loss(
 
 
 def _losses(emissions: Node, states: Node, is_last: Node, zero_infinity: bool) -> Node:
-    def sweep_forwards(emissions: Node, states: Node) -> list[Node]:
+    def sweep_forwards(emissions: Node, states: Node) -> Node:
         return _arrivals(emissions, states, build.iota(states.shape, 1, DType.I32).equals(0))
 
     def rule(
@@ -84,45 +85,46 @@ def _losses(emissions: Node, states: Node, is_last: Node, zero_infinity: bool) -
         """Minus the chance that an alignment is in each state at each time."""
         mirrored = build.flip(build.flip(emissions, 0), 2)
         backwards = _arrivals(mirrored, build.flip(states, 1), build.flip(is_last, 1))
-        after = build.flip(build.concat(backwards[::-1], 0), 2)
-        before = build.concat(sweep_forwards(emissions, states), 0)
+        after = build.flip(build.flip(backwards, 0), 2)
+        before = sweep_forwards(emissions, states)
         chance = (before + emissions + after + laid_along(losses, 1, emissions.shape)).apply(Op.EXP)
         return [chance * laid_along(-g, 1, emissions.shape), None, None]
 
-    final = build.reshape(sweep_forwards(emissions, states)[-1], states.shape)
+    final = build.narrow(sweep_forwards(emissions, states), 0, emissions.shape[0] - 1, 1)
+    final = build.reshape(final, states.shape)
     losses = -total(build.where(is_last, final, 0), [1])
     if zero_infinity:
         losses = build.where(losses.equals(math.inf), 0, losses)
     return with_rule(losses, [emissions, states, is_last], rule)
 
 
-def _arrivals(emissions: Node, states: Node, is_first: Node) -> list[Node]:
-    """For each time, the log-probability of having come to each state, before it emits."""
-    shape = (1, *states.shape)
+def _arrivals(emissions: Node, states: Node, is_first: Node) -> Node:
+    """The forward variables: the log-probability of each state at each time, before emission."""
     # A state is reached from two back, from one back, and from itself. The first of those skips a
     # blank, which is allowed only between different labels.
-    may_skip = build.spread(states.apply(Op.NE, padded(states, 1, 2, -2)), [0, 3], (*shape, 3))
-    is_allowed = may_skip | (build.iota(may_skip.shape, 3, DType.I32) > 0)
-    score = build.reshape(_only(is_first, emissions.dtype), shape)
-    arrivals = []
-    for step in range(emissions.shape[0]):
-        origins = build.window(build.pad(score, 2, 2, 0, -math.inf), 2, 3)
-        arrivals.append(_log_total(build.where(is_allowed, origins, -math.inf)))
-        score = arrivals[-1] + build.narrow(emissions, 0, step, 1)
-    return arrivals
+    may_skip = build.spread(states.apply(Op.NE, padded(states, 1, 2, -2)), [2], (*states.shape, 3))
+    is_allowed = may_skip | (build.iota(may_skip.shape, 2, DType.I32) > 0)
+    first = _only(is_first, emissions.dtype)
+    score, emission, mask = map(control.parameter_like, (first, first, is_allowed))
+    origins = build.window(build.pad(score, 1, 2, 0, -math.inf), 1, 3)
+    arrival = _log_total(build.where(mask, origins, -math.inf))
+    carry = control.Carry(score, first, arrival + emission)
+    loop = control.loop([carry], {emission: emissions}, {mask: is_allowed}, emissions.shape[0])
+    return control.stacked(loop, arrival)
 
 
 def _only(is_possible: Node, dtype: DType) -> Node:
-    """The log-probability of what is either certain or impossible."""
+    """0 for what is certain and -inf for what is impossible: a mask in log space."""
     return build.where(is_possible, constant(0, is_possible.shape, dtype), -math.inf)
 
 
 def _log_total(x: Node) -> Node:
     """logsumexp over the last axis, with a gradient of zero where all is -inf."""
     last = [len(x.shape) - 1]
-    peak = build.reduce(x, Op.MAX, last)
-    peak = build.where(peak.equals(-math.inf), 0, peak)
-    value = total((x - build.spread(peak, last, x.shape)).apply(Op.EXP), last).apply(Op.LOG) + peak
+    shift = build.reduce(x, Op.MAX, last)
+    shift = build.where(shift.equals(-math.inf), 0, shift)
+    powers = (x - build.spread(shift, last, x.shape)).apply(Op.EXP)
+    value = total(powers, last).apply(Op.LOG) + shift
     return with_rule(
         value,
         [x],
@@ -145,7 +147,7 @@ def _labels(targets: Tensor, lengths: Lengths, samples: int, steps: int) -> tupl
     message = f"ctc_loss: target_lengths add up to {{}}, but targets has only {labels.size} labels"
     counts = check(counts, needed > labels.size, ValueError, message, needed)
     # One label more than there are steps already cannot be aligned, so no row needs more.
-    shape = (samples, min(labels.size, steps + 1))
+    shape = (samples, minimum(labels.size, steps + 1))
     starts = build.scan(counts, Op.ADD, 0) - counts
     index = laid_along(starts, 0, shape) + build.iota(shape, 1, DType.I64)
     rows = build.reshape(taken(labels, 0, build.reshape(index, (index.size,))), shape)

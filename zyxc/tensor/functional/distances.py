@@ -1,4 +1,4 @@
-"""Lengths of vectors, distances and angles between them, and the losses on those."""
+"""Vector norms, distances and cosine similarity, and the losses built on them."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from zyxc.graph import build
 from zyxc.graph.node import Node
 from zyxc.graph.ops import Op
 from zyxc.tensor.axes import Ints, axes_of
+from zyxc.tensor.functional.common import rounded, total
 from zyxc.tensor.functional.losses import reduced
 from zyxc.tensor.functional.operands import broadcast, real, require_one_dtype
-from zyxc.tensor.functional.pieces import rounded, total
 from zyxc.tensor.handle import node_of, view_of
 from zyxc.tensor.promotion import array_node, broadcast_shapes
 
@@ -30,9 +30,8 @@ def cosine_similarity(self: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8)
     """The cosine of the angle between vectors along `dim`."""
     first, second = _alike("cosine_similarity", self, x2)
     axes = axes_of("cosine_similarity", dim, len(first.shape))
-    return rounded(
-        total(_unit(first, 2, axes, eps) * _unit(second, 2, axes, eps), axes), self.dtype
-    )
+    cosine = total(_unit(first, 2, axes, eps) * _unit(second, 2, axes, eps), axes)
+    return rounded(cosine, self.dtype)
 
 
 def pairwise_distance(

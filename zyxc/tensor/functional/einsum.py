@@ -13,9 +13,10 @@ import numpy as np
 from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph import build
 from zyxc.graph.node import Node, Shape
-from zyxc.tensor.diagonals import diagonal_of
+from zyxc.graph.sizes.symbols import most
+from zyxc.tensor.functional.common import rounded, total
 from zyxc.tensor.functional.operands import require_one_dtype, wide
-from zyxc.tensor.functional.pieces import rounded, total
+from zyxc.tensor.ops.diagonals import diagonal_of
 from zyxc.tensor.promotion import array_node
 
 if TYPE_CHECKING:
@@ -46,7 +47,9 @@ def einsum(equation: str, *operands: Tensor | Sequence[Tensor]) -> Tensor:
     terms = [
         _plain(_Term(wide(node), labels), sizes) for node, labels in zip(nodes, inputs, strict=True)
     ]
-    for step in _order(tuple((term.labels, term.node.shape) for term in terms), output):
+    for step in _order(
+        tuple((term.labels, tuple(map(most, term.node.shape))) for term in terms), output
+    ):
         joined, *others = [terms.pop(at) for at in sorted(step, reverse=True)][::-1]
         while others:
             other = others.pop()
@@ -150,6 +153,5 @@ def _summed(term: _Term, kept: Collection[str]) -> _Term:
 
 def _arranged(term: _Term, labels: str, sizes: dict[str, int]) -> Node:
     """`term` with its axes in the order of `labels`, broadcast along those that it lacks."""
-    ordered = build.permute(term.node, [term.labels.index(x) for x in labels if x in term.labels])
-    lacking = [axis for axis, label in enumerate(labels) if label not in term.labels]
-    return build.spread(ordered, lacking, tuple(sizes[label] for label in labels))
+    shape = tuple(sizes[label] for label in labels)
+    return build.broadcast_along(term.node, [labels.index(label) for label in term.labels], shape)

@@ -9,10 +9,11 @@ from zyxc.graph import build
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node, Shape
 from zyxc.graph.ops import Op
+from zyxc.graph.sizes.symbols import Size, maximum
+from zyxc.tensor.functional.common import laid_along, rounded
 from zyxc.tensor.functional.operands import broadcast, real
-from zyxc.tensor.functional.pieces import laid_along, rounded
 from zyxc.tensor.handle import wrap
-from zyxc.tensor.indexing import taken, valid_indices
+from zyxc.tensor.ops.indexing import taken, valid_indices
 from zyxc.tensor.promotion import array_node, with_rule
 
 if TYPE_CHECKING:
@@ -45,11 +46,7 @@ def embedding(self: Tensor, weight: Tensor, padding_idx: int | None = None) -> T
 
 
 def rotary_embedding(
-    self: Tensor,
-    positions: Tensor | int = 0,
-    *,
-    base: float = 10000.0,
-    interleaved: bool = False,
+    self: Tensor, positions: Tensor | int = 0, *, base: float = 10000.0, interleaved: bool = False
 ) -> Tensor:
     """Turn pair `i` of the features of (..., length, width) by `position / base ** (2i / width)`.
 
@@ -69,7 +66,7 @@ def rotary_embedding(
     places = _places(positions, tuple(tokens))
     pairs = (width // 2, 2) if interleaved else (2, width // 2)
     side, pair = (1, 0) if interleaved else (0, 1)
-    exponents = build.iota(pairs, pair, x.dtype) * (2 / max(1, width))
+    exponents = build.iota(pairs, pair, x.dtype) * (2 / maximum(1, width))
     shape = (*places.shape, *pairs)
     angles = build.spread(build.cast(places, x.dtype), range(len(shape))[-2:], shape)
     angles *= build.expand(1 / exponents.like(base).apply(Op.POW, exponents), shape)
@@ -84,7 +81,7 @@ def rotary_embedding(
 
 def _places(positions: Tensor | int, tokens: Shape) -> Node:
     """The position of each token, in a shape that broadcasts to `tokens`."""
-    if isinstance(positions, int):
+    if isinstance(positions, int | Size):
         return build.iota(tokens[-1:], 0, DType.I64) + positions
     given = array_node("rotary_embedding", positions)
     if given.shape:

@@ -13,11 +13,12 @@ from zyxc.graph import build
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node, Shape
 from zyxc.graph.ops import Op
+from zyxc.graph.sizes.symbols import exact_quotient, is_zero, maximum, same, symbols_in, value_of
 from zyxc.tensor.axes import Ints
+from zyxc.tensor.functional.common import laid_along, rounded
 from zyxc.tensor.functional.operands import per_axis, real, require_choice
-from zyxc.tensor.functional.pieces import laid_along, rounded
 from zyxc.tensor.functional.pooling import adaptive_mean
-from zyxc.tensor.indexing import taken
+from zyxc.tensor.ops.indexing import taken
 from zyxc.tensor.promotion import array_node
 
 if TYPE_CHECKING:
@@ -50,6 +51,11 @@ def interpolate(
         spacing = x.shape[axis] / wanted
         if factors and not recompute_scale_factor:
             spacing = 1 / factors[axis - 2]
+        # As in PyTorch, a factor counts as whole if it leaves the size, or doubles an image's.
+        whole_factors = (1, 2) if len(sizes) == 2 else (1,)
+        if mode == "nearest" and factors:
+            for whole in (each for each in whole_factors if is_zero(wanted - x.shape[axis] * each)):
+                spacing = 1 / whole
         if mode in _NEAREST:
             x = _nearest(x, axis, wanted, spacing, mode == "nearest-exact")
         else:
@@ -60,7 +66,7 @@ def interpolate(
 def _require_mode(x: Node, mode: str, align_corners: bool | None, antialias: bool) -> None:
     require_choice("interpolate", "mode", mode, (*_NEAREST, *_BLENDED, "area"))
     count = len(x.shape) - 2
-    if not 1 <= count <= 3 or count != _BLENDED.get(mode, count) or not all(x.shape[2:]):
+    if not 1 <= count <= 3 or count != _BLENDED.get(mode, count) or any(map(is_zero, x.shape[2:])):
         raise ShapeError(
             f"interpolate: mode {mode!r} needs a batch axis, a channel axis and "
             f"{_BLENDED.get(mode, '1 to 3')} spatial axes that are not empty, got {x.shape}"
@@ -83,19 +89,21 @@ def _sizes(
             f"interpolate needs exactly one of size and scale_factor, got {size} and {scale_factor}"
         )
     factors = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * count
-    scaled = [length * factor for length, factor in zip(lengths, factors, strict=False)]
-    if len(factors) != count or not all(1 <= length < math.inf for length in scaled):
+    pairs = zip(lengths, factors, strict=False)
+    sizes = [math.floor(length * factor) for length, factor in pairs if 0 < factor < math.inf]
+    if len(factors) != count or len(sizes) != count or any(size < 1 for size in sizes):
         raise ShapeError(
             f"interpolate: scale_factor must be a number, or {count} of them, that leaves at "
             f"least one element on each of the axes {lengths}, got {scale_factor}"
         )
-    return tuple(map(math.floor, scaled)), factors
+    return tuple(sizes), factors
 
 
 def _nearest(x: Node, axis: int, size: int, spacing: float, centred: bool) -> Node:
     length = x.shape[axis]
-    if size % length == 0 and math.isclose(spacing * size, length):
-        copies = (*x.shape[: axis + 1], size // length, *x.shape[axis + 1 :])
+    times = exact_quotient(size, length)
+    if type(times) is int and math.isclose(value_of(spacing) * times, 1):
+        copies = (*x.shape[: axis + 1], times, *x.shape[axis + 1 :])
         repeated = build.spread(x, [axis + 1], copies)
         return build.reshape(repeated, build.resized(x.shape, axis, size))
     place = build.iota((size,), 0, DType.F64 if x.dtype is DType.F64 else DType.F32)
@@ -107,14 +115,17 @@ def _blended(
 ) -> Node:
     """Gathers clamp their indices, which repeats the edges. A dense matrix would spread a NaN."""
     length = x.shape[axis]
-    if size == length and (spacing == 1 or not cubic):
+    if same(size, length) and (value_of(spacing) == 1 or not cubic):
         return x
     if align_corners:
-        place = build.iota((size,), 0, x.dtype) * ((length - 1) / (size - 1) if size > 1 else 0)
+        place = build.iota((size,), 0, x.dtype) * ((length - 1) / maximum(1, size - 1))
     else:
         place = (build.iota((size,), 0, x.dtype) + 0.5) * spacing - 0.5
     if not cubic:
         place = place.apply(Op.MAX, 0)
+        if symbols_in(size - length):  # As above, where they happen to be equal.
+            is_kept = place.like(size - length).equals(0)
+            place = build.where(is_kept, build.iota((size,), 0, x.dtype), place)
     floor = place.apply(Op.FLOOR)
     past, index = place - floor, build.cast(floor, DType.I32)
     weights = {0: 1 - past, 1: past}

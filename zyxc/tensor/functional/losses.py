@@ -11,9 +11,9 @@ from zyxc.graph.checks import check
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node
 from zyxc.graph.ops import Op
+from zyxc.tensor.functional.common import average, rounded, total
 from zyxc.tensor.functional.operands import broadcast, require_choice
-from zyxc.tensor.functional.pieces import average, rounded, total
-from zyxc.tensor.mathematics import log_of_sum
+from zyxc.tensor.ops.mathematics import log_of_sum
 from zyxc.tensor.promotion import aligned, array_node, require_float, result_type, with_rule
 
 if TYPE_CHECKING:

@@ -12,12 +12,13 @@ from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph import build
 from zyxc.graph.node import Node
 from zyxc.graph.ops import Op
+from zyxc.graph.sizes.symbols import is_zero
 from zyxc.tensor.axes import Ints
+from zyxc.tensor.functional.common import average, laid_along, rounded
 from zyxc.tensor.functional.operands import coefficients, real
-from zyxc.tensor.functional.pieces import average, laid_along, rounded
 from zyxc.tensor.handle import Handle, assign
 from zyxc.tensor.promotion import conformed, term_of, with_rule
-from zyxc.tensor.subroutine import composite
+from zyxc.tensor.tracing.subroutine import composite
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -137,13 +138,13 @@ def _by_channel(
     if not all(isinstance(tensor, Handle) for tensor in kept):
         raise DTypeError(f"{name} assigns its running statistics; wrap each in Tensor(...)")
     count = math.prod(x.shape[axis] for axis in axes)
-    if count == 1:
+    if is_zero(count - 1):
         raise ShapeError(
             f"{name} needs more than one value per channel to take statistics from, "
             f"got shape {x.shape}; use a larger input, or evaluation mode"
         )
     result = _affine(name, _standardized(x, axes, eps), [1], weight, bias)
-    if kept and x.size:
+    if kept and not is_zero(x.size):
         centred = _centred(x, axes)
         observed = average(x, axes), average(centred * centred, axes) * (count / (count - 1))
         for tensor, old, new in zip(kept, statistics, observed, strict=True):

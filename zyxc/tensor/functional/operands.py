@@ -3,8 +3,6 @@
 Each op checks its tensors here, builds its graph from nodes, and wraps only the result.
 """
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -12,9 +10,12 @@ from typing import Any
 from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph import build
 from zyxc.graph.node import Node, Shape
-from zyxc.tensor.axes import Ints
+from zyxc.graph.sizes.symbols import Size, is_zero
+from zyxc.tensor.axes import Ints, integers
 from zyxc.tensor.handle import Handle
 from zyxc.tensor.promotion import array_node, require_float
+
+SPATIAL_AXES = {1: "length", 2: "height, width", 3: "depth, height, width"}
 
 
 def real(name: str, value: Any) -> Node:
@@ -65,19 +66,19 @@ def per_axis(name: str, role: str, value: Ints, count: int, least: int) -> tuple
     """An integer of at least `least` for each of `count` spatial axes."""
     given = tuple(value) if isinstance(value, Sequence) else (value,)
     if len(given) not in (1, count) or not all(
-        isinstance(size, numbers.Integral) and size >= least for size in given
+        isinstance(size, numbers.Integral | Size) and size >= least for size in given
     ):
         raise ShapeError(
             f"{name}: {role} must be an integer of at least {least}, or {count} of them, "
             f"got {value!r}"
         )
-    return tuple(map(int, given)) * (count // len(given))
+    return integers(name, given) * (count // len(given))
 
 
 def require_spatial(name: str, x: Node, count: int) -> None:
     """Require channels and `count` spatial axes, with or without a batch axis."""
-    if len(x.shape) not in (count + 1, count + 2) or not all(x.shape[-count:]):
-        spatial = ", ".join(["depth", "height", "width"][-count:] if count > 1 else ["length"])
+    if len(x.shape) not in (count + 1, count + 2) or any(map(is_zero, x.shape[-count:])):
+        spatial = SPATIAL_AXES[count]
         raise ShapeError(
             f"{name} needs an input of shape (batch, channels, {spatial}) or "
             f"(channels, {spatial}) with no empty spatial axis, got {x.shape}"

@@ -12,14 +12,16 @@ from zyxc.graph import build
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import Node, Shape, constant
 from zyxc.graph.ops import Op
+from zyxc.graph.sizes.symbols import most, symbols_in
 from zyxc.tensor.axes import Ints
-from zyxc.tensor.creation import positions
+from zyxc.tensor.functional.common import laid_along, rounded, total
 from zyxc.tensor.functional.operands import per_axis, real, require_spatial
-from zyxc.tensor.functional.pieces import laid_along, rounded, total
 from zyxc.tensor.functional.sliding import Slide, fitted, windows_of
 from zyxc.tensor.handle import wrap
-from zyxc.tensor.indexing import taken
-from zyxc.tensor.logic import is_nan
+from zyxc.tensor.ops.creation import positions
+from zyxc.tensor.ops.indexing import taken
+from zyxc.tensor.ops.logic import is_nan
+from zyxc.tensor.ops.views import moved
 from zyxc.tensor.promotion import array_node, with_rule
 
 if TYPE_CHECKING:
@@ -31,7 +33,8 @@ OutputSize: TypeAlias = int | Sequence[int | None]
 _NOWHERE = 2**31 - 1
 
 
-def max_pool1d(
+def max_pool(
+    count: int,
     self: Tensor,
     kernel_size: Ints,
     stride: Ints | None = None,
@@ -41,39 +44,27 @@ def max_pool1d(
     return_indices: bool = False,
 ) -> Any:
     """Each window's maximum, paired with its flat position if `return_indices`."""
-    x = array_node("max_pool1d", self)
-    slides = _slides("max_pool1d", x, 1, kernel_size, stride, padding, dilation, ceil_mode)
+    name = f"max_pool{count}d"
+    x = array_node(name, self)
+    slides = _slides(name, x, count, kernel_size, stride, padding, dilation, ceil_mode)
     return _maximum(x, _Pools.sliding(slides), return_indices)
 
 
-def max_pool2d(
+def avg_pool(
+    count: int,
     self: Tensor,
     kernel_size: Ints,
     stride: Ints | None = None,
     padding: Ints = 0,
-    dilation: Ints = 1,
     ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    """Each window's maximum, paired with its flat position if `return_indices`."""
-    x = array_node("max_pool2d", self)
-    slides = _slides("max_pool2d", x, 2, kernel_size, stride, padding, dilation, ceil_mode)
-    return _maximum(x, _Pools.sliding(slides), return_indices)
-
-
-def max_pool3d(
-    self: Tensor,
-    kernel_size: Ints,
-    stride: Ints | None = None,
-    padding: Ints = 0,
-    dilation: Ints = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    """Each window's maximum, paired with its flat position if `return_indices`."""
-    x = array_node("max_pool3d", self)
-    slides = _slides("max_pool3d", x, 3, kernel_size, stride, padding, dilation, ceil_mode)
-    return _maximum(x, _Pools.sliding(slides), return_indices)
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """Each window's mean."""
+    name = f"avg_pool{count}d"
+    x = real(name, self)
+    slides = _slides(name, x, count, kernel_size, stride, padding, 1, ceil_mode)
+    return rounded(_mean(x, slides, count_include_pad, divisor_override), self.dtype)
 
 
 def avg_pool1d(
@@ -84,82 +75,25 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
-    """Each window's mean."""
-    x = real("avg_pool1d", self)
-    slides = _slides("avg_pool1d", x, 1, kernel_size, stride, padding, 1, ceil_mode)
-    return rounded(_mean(x, slides, count_include_pad, None), self.dtype)
+    """Each window's mean. As in PyTorch, it takes no `divisor_override`."""
+    return avg_pool(1, self, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
-def avg_pool2d(
-    self: Tensor,
-    kernel_size: Ints,
-    stride: Ints | None = None,
-    padding: Ints = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Tensor:
-    """Each window's mean."""
-    x = real("avg_pool2d", self)
-    slides = _slides("avg_pool2d", x, 2, kernel_size, stride, padding, 1, ceil_mode)
-    return rounded(_mean(x, slides, count_include_pad, divisor_override), self.dtype)
-
-
-def avg_pool3d(
-    self: Tensor,
-    kernel_size: Ints,
-    stride: Ints | None = None,
-    padding: Ints = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Tensor:
-    """Each window's mean."""
-    x = real("avg_pool3d", self)
-    slides = _slides("avg_pool3d", x, 3, kernel_size, stride, padding, 1, ceil_mode)
-    return rounded(_mean(x, slides, count_include_pad, divisor_override), self.dtype)
-
-
-def adaptive_max_pool1d(self: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
-    """`max_pool1d` with windows that give `output_size`."""
-    x = array_node("adaptive_max_pool1d", self)
-    sizes = _output_sizes("adaptive_max_pool1d", x, 1, output_size)
+def adaptive_max_pool(
+    count: int, self: Tensor, output_size: OutputSize, return_indices: bool = False
+) -> Any:
+    """`max_pool{count}d` with windows that give `output_size`."""
+    name = f"adaptive_max_pool{count}d"
+    x = array_node(name, self)
+    sizes = _output_sizes(name, x, count, output_size)
     return _maximum(x, _Pools.adaptive(x, sizes), return_indices)
 
 
-def adaptive_max_pool2d(self: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
-    """`max_pool2d` with windows that give `output_size`."""
-    x = array_node("adaptive_max_pool2d", self)
-    sizes = _output_sizes("adaptive_max_pool2d", x, 2, output_size)
-    return _maximum(x, _Pools.adaptive(x, sizes), return_indices)
-
-
-def adaptive_max_pool3d(self: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
-    """`max_pool3d` with windows that give `output_size`."""
-    x = array_node("adaptive_max_pool3d", self)
-    sizes = _output_sizes("adaptive_max_pool3d", x, 3, output_size)
-    return _maximum(x, _Pools.adaptive(x, sizes), return_indices)
-
-
-def adaptive_avg_pool1d(self: Tensor, output_size: OutputSize) -> Tensor:
-    """`avg_pool1d` with windows that give `output_size`."""
-    x = real("adaptive_avg_pool1d", self)
-    sizes = _output_sizes("adaptive_avg_pool1d", x, 1, output_size)
-    return rounded(adaptive_mean(x, sizes), self.dtype)
-
-
-def adaptive_avg_pool2d(self: Tensor, output_size: OutputSize) -> Tensor:
-    """`avg_pool2d` with windows that give `output_size`."""
-    x = real("adaptive_avg_pool2d", self)
-    sizes = _output_sizes("adaptive_avg_pool2d", x, 2, output_size)
-    return rounded(adaptive_mean(x, sizes), self.dtype)
-
-
-def adaptive_avg_pool3d(self: Tensor, output_size: OutputSize) -> Tensor:
-    """`avg_pool3d` with windows that give `output_size`."""
-    x = real("adaptive_avg_pool3d", self)
-    sizes = _output_sizes("adaptive_avg_pool3d", x, 3, output_size)
-    return rounded(adaptive_mean(x, sizes), self.dtype)
+def adaptive_avg_pool(count: int, self: Tensor, output_size: OutputSize) -> Tensor:
+    """`avg_pool{count}d` with windows that give `output_size`."""
+    name = f"adaptive_avg_pool{count}d"
+    x = real(name, self)
+    return rounded(adaptive_mean(x, _output_sizes(name, x, count, output_size)), self.dtype)
 
 
 def adaptive_mean(x: Node, sizes: Shape) -> Node:
@@ -182,13 +116,16 @@ class _Pools(NamedTuple):
 
     @classmethod
     def sliding(cls, slides: Sequence[Slide]) -> _Pools:
-        is_padded = any(slide.before or slide.after > 0 for slide in slides)
+        is_padded = any(slide.before or most(slide.after) > 0 for slide in slides)
         return cls(lambda x, fill: windows_of(x, slides, fill), len(slides), is_padded)
 
     @classmethod
     def adaptive(cls, x: Node, sizes: Shape) -> _Pools:
         axes = list(zip(x.shape[-len(sizes) :], sizes, strict=True))
-        if any(length % size for length, size in axes):
+        if any(
+            most(length % size) or (size != 1 and symbols_in(length // size))
+            for length, size in axes
+        ):
             return cls(functools.partial(_uneven_windows, sizes), len(sizes), True)
         return cls.sliding(
             [Slide(length, size, length // size, length // size, 1, 0) for length, size in axes]
@@ -202,13 +139,17 @@ def _uneven_windows(sizes: Shape, x: Node, fill: float) -> Node:
     """Window `i` of `size` covers `i / size` to `(i + 1) / size` of an axis, rounded outwards."""
     for axis, size in enumerate(sizes, len(x.shape) - len(sizes)):
         length = x.shape[axis]
-        taps = max(-(-(i + 1) * length // size) - i * length // size for i in range(size))
+        if symbols_in((length, size)):
+            taps = (length + 2 * size - 2) // size
+        else:
+            taps = max(-(-(i + 1) * length // size) - i * length // size for i in range(size))
         pool, tap = (build.iota((size, taps), side, DType.I64) for side in (0, 1))
         index = pool * length / size + tap
         # A tap past the end of its window reads the one element of padding.
         index = build.where(index * size < (pool + 1) * length, index, length)
         x = taken(build.pad(x, axis, 0, 1, fill), axis, build.reshape(index, (size * taps,)))
-        x = build.window(x, axis, taps, taps)
+        x = build.reshape(x, (*x.shape[:axis], size, taps, *x.shape[axis + 1 :]))
+        x = moved(x, [axis + 1], [len(x.shape) - 1])
     return x
 
 
@@ -220,22 +161,22 @@ def _maximum(x: Node, pools: _Pools, return_indices: bool) -> Any:
     def places() -> Node:
         return build.expand(pools.view(_numbered(plane), _NOWHERE), shape)
 
-    def first_maximum(order: Node, windows: Node, peak: Node) -> Node:
+    def first_maximum(order: Node, windows: Node, maximum: Node) -> Node:
         is_undefined = is_nan(windows)
-        won = windows.equals(build.spread(peak, axes, shape)) | is_undefined
+        won = windows.equals(build.spread(maximum, axes, shape)) | is_undefined
         return build.reduce(build.where(won, order, _NOWHERE), Op.MIN, axes)
 
-    def rule(g: Node, peak: Node, windows: Node, winner: Node) -> list[Node | None]:
+    def rule(g: Node, maximum: Node, windows: Node, winner: Node) -> list[Node | None]:
         is_first = order.equals(build.spread(winner, axes, shape))
         return [build.where(is_first, build.spread(g, axes, shape), 0), None]
 
-    peak = build.reduce(windows, Op.MAX, axes)
-    # Padding ties with -inf and must lose, which numbering the taps would not bring about.
+    maximum = build.reduce(windows, Op.MAX, axes)
+    # Padding ties with -inf and must lose, which ordering by tap number would not ensure.
     order = places() if pools.is_padded else build.expand(_numbered(shape[axes[0] :]), shape)
-    # Found beside the peak, while the windows are in cache. With no gradient it is dropped.
-    values = wrap(with_rule(peak, [windows, first_maximum(order, windows, peak)], rule))
+    # The argmax is found with the max, while the windows are in cache. If unused it is dropped.
+    values = wrap(with_rule(maximum, [windows, first_maximum(order, windows, maximum)], rule))
     if return_indices:
-        return values, rounded(first_maximum(places(), windows, peak), DType.I64)
+        return values, rounded(first_maximum(places(), windows, maximum), DType.I64)
     return values
 
 
@@ -248,7 +189,7 @@ def _mean(x: Node, slides: Sequence[Slide], padding_counts: bool, divisor: int |
         raise ValueError(f"avg_pool{len(slides)}d: divisor_override must not be zero; use None")
     pools = _Pools.sliding(slides)
     sums = total(pools.view(x, 0), pools.tap_axes(x))
-    overhangs = any(slide.after > slide.before for slide in slides)
+    overhangs = any(most(slide.after) > slide.before for slide in slides)
     if divisor or not (overhangs if padding_counts else pools.is_padded):
         return sums / (divisor or math.prod(slide.taps for slide in slides))
     counts = constant(1, sums.shape[-len(slides) :], DType.I32)

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph import build
 from zyxc.graph.node import Node
+from zyxc.tensor.functional.common import product, rounded
 from zyxc.tensor.functional.operands import broadcast, require_one_dtype, wide
-from zyxc.tensor.functional.pieces import product, rounded
 from zyxc.tensor.handle import wrap
 from zyxc.tensor.promotion import array_node, broadcast_shapes
-from zyxc.tensor.subroutine import composite
+from zyxc.tensor.tracing.subroutine import composite
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor

@@ -1,14 +1,13 @@
 """Windows that slide along the spatial axes, as convolution and pooling read them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from zyxc.errors import ShapeError
 from zyxc.graph import build
 from zyxc.graph.node import Node
-from zyxc.tensor.functional.pieces import padded
+from zyxc.graph.sizes.symbols import minimum
+from zyxc.tensor.functional.common import padded
 
 
 class Slide(NamedTuple):
@@ -34,8 +33,8 @@ def fitted(
     """As many windows as fit. With `ceil`, the last may overhang if it starts on an element."""
     span = (taps - 1) * dilation + 1
     windows = (length + 2 * padding - span + (stride - 1 if ceil else 0)) // stride + 1
-    if ceil and (windows - 1) * stride >= length + padding:
-        windows -= 1
+    if ceil:
+        windows = minimum(windows, (length + padding - 1) // stride + 1)
     if windows < 1:
         raise ShapeError(
             f"{name}: a kernel that spans {span} does not fit an axis of size {length} with "

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from zyxc.graph import build
-from zyxc.graph.dtypes import AnyDType, as_dtype
+from zyxc.graph.dtypes import AnyDType
 from zyxc.graph.node import Node
 from zyxc.graph.ops import Op
 from zyxc.tensor.axes import axes_of
+from zyxc.tensor.functional.common import rounded, total
 from zyxc.tensor.functional.operands import real
-from zyxc.tensor.functional.pieces import rounded, total
-from zyxc.tensor.handle import node_of, wrap
 from zyxc.tensor.promotion import with_rule
-from zyxc.tensor.subroutine import composite
+from zyxc.tensor.tracing.subroutine import composite
 
 if TYPE_CHECKING:
     from zyxc.tensor.tensor import Tensor
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 @composite
 def softmax(self: Tensor, dim: int | None = None, dtype: AnyDType | None = None) -> Tensor:
     """`exp(self)`, scaled to sum to one along `dim`, after a cast to `dtype`."""
-    self = _converted(self, dtype)
+    self = self if dtype is None else self.to(dtype=dtype)
     x = real("softmax", self)
     return rounded(probabilities(x, _axes("softmax", dim, x)), self.dtype)
 
@@ -31,18 +30,18 @@ def softmax(self: Tensor, dim: int | None = None, dtype: AnyDType | None = None)
 @composite
 def log_softmax(self: Tensor, dim: int | None = None, dtype: AnyDType | None = None) -> Tensor:
     """The logarithm of `softmax`, finite even where that underflows."""
-    self = _converted(self, dtype)
+    self = self if dtype is None else self.to(dtype=dtype)
     x = real("log_softmax", self)
     return rounded(log_probabilities(x, _axes("log_softmax", dim, x)), self.dtype)
 
 
 def probabilities(x: Node, axes: Sequence[int], *, masked: bool = False) -> Node:
     """The softmax of `x`. If `masked`, a row that is all -inf gives zeros instead of NaN."""
-    peak = build.reduce(x, Op.MAX, axes)
+    maximum = build.reduce(x, Op.MAX, axes)
     if masked:
-        hidden = peak.equals(float("-inf"))
-        peak = build.where(hidden, 0, peak)
-    powers = (x - build.spread(peak, axes, x.shape)).apply(Op.EXP)
+        hidden = maximum.equals(float("-inf"))
+        maximum = build.where(hidden, 0, maximum)
+    powers = (x - build.spread(maximum, axes, x.shape)).apply(Op.EXP)
     share = 1 / total(powers, axes)
     if masked:
         share = build.where(hidden, 0, share)
@@ -66,10 +65,6 @@ def shifted_logits(x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
     """`x` less its maximum, and the logarithm of the sum of the exponentials of that."""
     shifted = x - build.spread(build.reduce(x, Op.MAX, axes), axes, x.shape)
     return shifted, total(shifted.apply(Op.EXP), axes).apply(Op.LOG)
-
-
-def _converted(x: Tensor, dtype: AnyDType | None) -> Tensor:
-    return x if dtype is None else wrap(build.cast(node_of(x), as_dtype(dtype)))
 
 
 def _axes(name: str, dim: int | None, x: Node) -> tuple[int, ...]:

@@ -1,1 +1,1 @@
-"""Tuning on many machines, which meet in one Optuna study on a PostgreSQL server."""
+"""Distributed tuning: many machines share one Optuna study on a PostgreSQL server."""

@@ -1,6 +1,4 @@
-"""Where the server is, and how to log in. Only the driver is ever given the password."""
-
-from __future__ import annotations
+"""Parsing the storage server's URL. Only the database driver is ever given the password."""
 
 import contextlib
 import math
@@ -48,7 +46,7 @@ class Address:
         connection.commit()
         return connection
 
-    def censored(self, text: str) -> str:
+    def redacted(self, text: str) -> str:
         return without_passwords(text, self._secrets)
 
 

@@ -1,66 +1,67 @@
-"""The entries on a board, and what they add up to. All of it is checked as it is read."""
-
-from __future__ import annotations
+"""The entries of the shared log, validated as they are read, and the state that they imply."""
 
 import collections
 from collections.abc import Iterable, Set
 from typing import Any
 
+from msgspec import Struct
+
 from zyxc.autotune_db import Record, Trial
 from zyxc.autotune_db.encoding import decoded, encoded
 from zyxc.errors import FormatError
-from zyxc.fields import Field
-from zyxc.tune.crew import Job
+from zyxc.serialization import Int64, Text, convert, to_builtins
+from zyxc.tune.farm.coordinator import Job
 
-_MOST_DEATHS = 3  # A job that has taken this many workers with it is not retried.
+_MAX_DEATHS = 3  # A job is not retried once this many workers have died holding it.
+
+
+class _Claim(Struct):
+    device: Text
+    kernel: Text
+    schedule: dict[Text, Int64]
+
+
+class _Entry(Struct):
+    worker: Text
+    records: list[Any]  # checked one by one, so that a bad one does not lose the others
+    claims: list[_Claim] | None
+    done: bool
 
 
 def entry(
     worker: str, records: Iterable[Record], claims: Iterable[Job] | None, is_done: bool
-) -> dict[str, Any]:
+) -> Any:
     """`claims` replace the worker's earlier ones, unless they are None."""
-    return {
-        "worker": worker,
-        "records": list(map(encoded, records)),
-        "claims": None if claims is None else list(map(_encoded_job, claims)),
-        "done": is_done,
-    }
-
-
-def _encoded_job(job: Job) -> dict[str, Any]:
-    return {"device": job.device, "kernel": job.kernel, "schedule": dict(job.point)}
-
-
-def _decoded_job(data: Field) -> Job:
-    schedule = ((name, value.integer(-(2**63))) for name, value in data["schedule"].items())
-    return Job(data["device"].text(), data["kernel"].text(), frozenset(schedule))
+    jobs = None if claims is None else [_Claim(j.device, j.kernel, dict(j.point)) for j in claims]
+    return to_builtins(_Entry(worker, list(map(encoded, records)), jobs, is_done))
 
 
 class Log:
     """Every worker reads the same entries in the same order, so all agree on who has a job."""
 
     def __init__(self) -> None:
-        self.identities: set[str] = set()  # of the records on the board
+        self.identities: set[str] = set()  # of the records in the log
         self.living: Set[str] = frozenset()
         self.done: set[str] = set()  # the workers that have spent their budgets
-        self.faults: list[str] = []  # of the entries and records that were left out
+        self.faults: list[str] = []  # why entries and records were skipped
         self._claims: dict[str, frozenset[Job]] = {}  # by worker, the earliest first
         self._finished: set[Job] = set()
         self._open: set[Job] = set()  # claimed at some time, and not finished
 
-    def read(self, entries: Iterable[Field], living: Set[str]) -> list[Record]:
-        """Take in the next entries, and give their records."""
+    def read(self, entries: Iterable[object], living: Set[str]) -> list[Record]:
+        """Apply the next entries, and return their records."""
         self.living = living
         records: list[Record] = []
         for each in entries:
             try:
-                records += self._records_in(each["records"])
-                self._note_worker(each)
+                posted = convert(each, _Entry)
+                records += self._records_in(posted.records)
+                self._note_worker(posted)
             except FormatError as error:
                 self.faults.append(str(error))
         return records
 
-    def _records_in(self, data: Field) -> list[Record]:
+    def _records_in(self, data: list[Any]) -> list[Record]:
         records = []
         for each in data:
             try:
@@ -75,18 +76,20 @@ class Log:
                 self._open.discard(job)
         return records
 
-    def _note_worker(self, data: Field) -> None:
-        worker = data["worker"].text()
-        if data["done"].boolean():
-            self.done.add(worker)
-        if not data["claims"].is_null:
-            jobs = frozenset(map(_decoded_job, data["claims"]))
-            self._claims.pop(worker, None)
-            self._claims[worker] = jobs
+    def _note_worker(self, posted: _Entry) -> None:
+        if posted.done:
+            self.done.add(posted.worker)
+        if posted.claims is not None:
+            jobs = frozenset(
+                Job(each.device, each.kernel, frozenset(each.schedule.items()))
+                for each in posted.claims
+            )
+            self._claims.pop(posted.worker, None)
+            self._claims[posted.worker] = jobs
             self._open |= jobs - self._finished
 
     def claims_of(self, worker: str) -> frozenset[Job]:
-        """The unfinished ones, won or lost."""
+        """The worker's unfinished claims, including those that another worker won."""
         return self._claims.get(worker, frozenset()) & self._open
 
     @property
@@ -100,7 +103,7 @@ class Log:
         deaths = collections.Counter(
             job for worker in self._claims.keys() - self.living for job in self.claims_of(worker)
         )
-        return {job for job in self._open - self.holders.keys() if deaths[job] < _MOST_DEATHS}
+        return {job for job in self._open - self.holders.keys() if deaths[job] < _MAX_DEATHS}
 
     @property
     def busy(self) -> set[str]:

@@ -1,7 +1,5 @@
 """This process as one of a farm's workers. Importing this module needs the `farm` extra."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math
@@ -15,9 +13,9 @@ from typing import NamedTuple
 
 from zyxc.autotune_db import Record, Store
 from zyxc.errors import BackendError, ZyxcWarning
-from zyxc.tune.crew import Crew, Job
 from zyxc.tune.farm.address import Address
-from zyxc.tune.farm.board import BEAT_SECONDS, Board, Lost
+from zyxc.tune.farm.connection import HEARTBEAT_SECONDS, ConnectionLost, StudyConnection
+from zyxc.tune.farm.coordinator import Coordinator, Job
 from zyxc.tune.farm.log import Log, entry
 
 _PAUSE_SECONDS = 0.5
@@ -28,8 +26,8 @@ class _Outage(NamedTuple):
     since: float
 
 
-class Member(Crew):
-    """While the server is away it works alone, and a thread keeps trying to join again."""
+class Member(Coordinator):
+    """During a server outage it works alone, while a thread keeps trying to reconnect."""
 
     def __init__(self, url: str, study: str, timeout: float, say: Callable[[str], object]) -> None:
         self.name = uuid.uuid4().hex
@@ -37,12 +35,12 @@ class Member(Crew):
         self.received = 0  # records that came from the server
         self._timeout = timeout
         self._say = say
-        self._join = functools.partial(Board, Address(url), study, self.name, timeout)
+        self._connect = functools.partial(StudyConnection, Address(url), study, self.name, timeout)
         try:
-            self._board = self._join()
-        except Lost as lost:
+            self._connection = self._connect()
+        except ConnectionLost as lost:
             raise BackendError(f"cannot join the study on the storage server: {lost}") from None
-        self._logged: Board | None = None  # the board that `_log` was read from
+        self._log_source: StudyConnection | None = None  # the connection that `_log` came from
         self._log = Log()
         self._sent = 0  # of `records`
         self._known: set[str] = set()
@@ -51,18 +49,18 @@ class Member(Crew):
         self._outage: _Outage | None = None
         self._is_done = self._has_warned_of_faults = False
         self._leaving = threading.Event()
-        self._keeper = threading.Thread(target=self._keep_in_touch, daemon=True)
-        self._keeper.start()
+        self._heartbeat_thread = threading.Thread(target=self._heartbeat_loop, daemon=True)
+        self._heartbeat_thread.start()
 
     def close(self) -> None:
         self._leaving.set()
-        if not self._board.failure:
-            self._keeper.join(self._timeout)
+        if not self._connection.failure:
+            self._heartbeat_thread.join(self._timeout)
         for store in self._stores.values():
             store.close()
 
     def keep_records_in(self, cache: Path) -> None:
-        """Those that have arrived, and those that will."""
+        """Save the records received so far in `cache`, and all later ones."""
         if cache not in self._stores:
             self._stores[cache] = Store(cache)
             if self.records:
@@ -80,7 +78,7 @@ class Member(Crew):
     def orphans(self) -> Set[Job]:
         return self._log.orphans
 
-    def offer(self, records: Iterable[Record]) -> None:
+    def publish(self, records: Iterable[Record]) -> None:
         self._add(records)
 
     def exchange(self) -> None:
@@ -91,11 +89,11 @@ class Member(Crew):
             self._exchange(jobs)
         return jobs - self.taken
 
-    def stand_by(self, retry: Callable[[], bool]) -> None:
+    def register_retry(self, retry: Callable[[], bool]) -> None:
         self._retries.append(retry)
 
     def finish(self, wait: float = math.inf) -> int:
-        """Collect records until the others are done too. Gives how many of them are not."""
+        """Collect records until the other workers are done. Returns how many are not."""
         self._is_done = True
         deadline, awaited = time.monotonic() + wait, 0
         while True:
@@ -120,14 +118,15 @@ class Member(Crew):
             )
 
     def _exchange(self, claims: Set[Job] | None) -> None:
-        board = self._board
+        connection = self._connection
         try:
-            if board is not self._logged:  # The server may have lost its data while it was away.
-                self._logged, self._log, self._sent = board, Log(), 0
-                self._read(board)
-            self._post(board, claims)
-            self._read(board)
-        except Lost as lost:
+            # The server may have lost its data while it was away.
+            if connection is not self._log_source:
+                self._log_source, self._log, self._sent = connection, Log(), 0
+                self._read(connection)
+            self._post(connection, claims)
+            self._read(connection)
+        except ConnectionLost as lost:
             self._log = Log()
             if not self._outage:
                 self._outage = _Outage(str(lost), time.monotonic())
@@ -137,15 +136,15 @@ class Member(Crew):
             self._outage = None
             self._say("The storage server is back")
 
-    def _post(self, board: Board, claims: Set[Job] | None) -> None:
+    def _post(self, connection: StudyConnection, claims: Set[Job] | None) -> None:
         unsent = [r for r in self.records[self._sent :] if r.identity not in self._log.identities]
         if unsent or claims is not None or (self._is_done and self.name not in self._log.done):
-            board.post(entry(self.name, unsent, claims, self._is_done))
+            connection.post(entry(self.name, unsent, claims, self._is_done))
         self._sent = len(self.records)
 
-    def _read(self, board: Board) -> None:
+    def _read(self, connection: StudyConnection) -> None:
         before = self._log.living
-        if fresh := self._add(self._log.read(*board.read())):
+        if fresh := self._add(self._log.read(*connection.read())):
             self.received += len(fresh)
             for store in self._stores.values():
                 store.add(fresh)
@@ -157,21 +156,21 @@ class Member(Crew):
             _warn(f"leaving out what cannot be read in the study: {self._log.faults[0]}")
 
     def _add(self, records: Iterable[Record]) -> list[Record]:
-        """Gives those that are new."""
+        """Returns the records that are new."""
         fresh = {each.identity: each for each in records if each.identity not in self._known}
         self._known.update(fresh)
         self.records += fresh.values()
         return list(fresh.values())
 
-    def _keep_in_touch(self) -> None:
-        while not self._leaving.wait(BEAT_SECONDS):
-            with contextlib.suppress(Lost):
-                if self._board.failure:
-                    self._board = self._join()
+    def _heartbeat_loop(self) -> None:
+        while not self._leaving.wait(HEARTBEAT_SECONDS):
+            with contextlib.suppress(ConnectionLost):
+                if self._connection.failure:
+                    self._connection = self._connect()
                 else:
-                    self._board.beat()
-        with contextlib.suppress(Lost):
-            self._board.leave()
+                    self._connection.heartbeat()
+        with contextlib.suppress(ConnectionLost):
+            self._connection.leave()
 
 
 def _warn(message: str) -> None:

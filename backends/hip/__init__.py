@@ -1,0 +1,1 @@
+"""The backend for AMD's GPUs, through hipRTC and the HIP runtime."""

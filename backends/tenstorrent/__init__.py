@@ -1,0 +1,1 @@
+"""The backend for Tenstorrent's chips, on TT-Lang's simulator."""

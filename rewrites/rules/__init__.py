@@ -1,0 +1,1 @@
+"""Rewrite rules for the e-graph: egglog files, and the rules written in Python."""

@@ -1,0 +1,1 @@
+"""`zyxc doctor`: the command, its findings, and how it probes devices."""

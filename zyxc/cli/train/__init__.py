@@ -1,0 +1,1 @@
+"""`zyxc train`: the command, its data, its networks and its live view."""

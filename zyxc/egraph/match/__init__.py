@@ -1,0 +1,1 @@
+"""Pattern matching: finding where a reference computation occurs in an e-graph."""

@@ -1,0 +1,1 @@
+"""Loading rule files. The built-in rules themselves are in rewrites/rules/."""

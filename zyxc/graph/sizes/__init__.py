@@ -1,0 +1,1 @@
+"""Sizes that vary: their algebra, and programs that have them."""

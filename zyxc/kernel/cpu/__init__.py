@@ -1,0 +1,1 @@
+"""The schedule templates for CPUs, and their cost model."""

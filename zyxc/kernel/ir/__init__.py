@@ -1,0 +1,1 @@
+"""A kernel's two IRs: the computation (what) and the loops (how), over one index algebra."""

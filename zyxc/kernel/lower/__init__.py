@@ -1,0 +1,1 @@
+"""Lowering a fused op to computations: views become index arithmetic."""

@@ -1,0 +1,1 @@
+"""Triton as a second generator, for matmuls and for tiled kernels such as attention."""

@@ -1,0 +1,1 @@
+"""Kernels for Tenstorrent's cores, in TT-Lang: dataflow buffers of 32×32 tiles."""

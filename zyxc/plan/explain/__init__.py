@@ -1,0 +1,1 @@
+"""The data that a search collects for `explain()`. `zyxc.report` formats it."""

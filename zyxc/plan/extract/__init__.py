@@ -1,0 +1,1 @@
+"""Extraction: choosing the cheapest set of candidate kernels that computes a program."""

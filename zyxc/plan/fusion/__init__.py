@@ -1,0 +1,1 @@
+"""Fusion: from the e-graph's values to candidate kernels, with their layouts."""

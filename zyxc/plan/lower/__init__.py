@@ -1,0 +1,1 @@
+"""Lowering the chosen kernels to an executable: ordering, liveness and arena allocation."""

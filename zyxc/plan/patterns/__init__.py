@@ -1,0 +1,1 @@
+"""Patterns (hand-written kernels) as candidates: their registry, matches and selection."""

@@ -1,0 +1,1 @@
+"""Planning a block or a loop's body once: finding repeats, cutting them out, linking them back."""

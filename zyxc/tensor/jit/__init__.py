@@ -1,0 +1,1 @@
+"""`@jit`, and the guards that tell it when to trace again."""

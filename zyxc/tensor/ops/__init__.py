@@ -1,0 +1,1 @@
+"""The op library, by family. `Tensor` binds these functions as its methods."""

@@ -1,0 +1,1 @@
+"""Recording ops on a tape, and freezing the recording for replay."""

@@ -1,0 +1,1 @@
+"""Function transforms: loops, branches, differentiation and vectorization."""

@@ -1,0 +1,1 @@
+"""Compiling, running and timing trials in a worker process."""

@@ -1,0 +1,1 @@
+"""The tuner's view of the tuning database."""

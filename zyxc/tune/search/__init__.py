@@ -1,0 +1,1 @@
+"""Proposing the schedules to try for one kernel."""

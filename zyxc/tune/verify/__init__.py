@@ -1,0 +1,1 @@
+"""Checking a trial's values against the interpreter before it is timed."""
