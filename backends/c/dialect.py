@@ -21,6 +21,7 @@ from zyxc.kernel.ir.loops import (
     Loop,
     Space,
     Value,
+    loops_in,
 )
 
 _ROUNDING = frozenset({Op.SQRT, Op.FLOOR, Op.CEIL, Op.ROUND, Op.TRUNC})
@@ -81,6 +82,9 @@ class CPrinter(Printer):
                 for part in ("share", "(share + 1)")
             )
         unroll = loop.variable.extent if loop.kind is Kind.UNROLLED else loop.unroll
+        if unroll == 1 and loop.variable.extent == 2 and loops_in(loop.body):
+            # GCC takes `unroll 1` as leave to copy the body once, however large it is.
+            return [self.counted(loop, start, stop)]
         # Left to itself, the compiler would unroll short loops whatever their size.
         return [f"#pragma GCC unroll {unroll}", self.counted(loop, start, stop)]
 
