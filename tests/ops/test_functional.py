@@ -13,6 +13,7 @@ from tests.graph.inlining import primitives_of
 from tests.ops.harness import Row, floats, run_eagerly
 from zyxc import DType, Tensor
 from zyxc.graph.ops import Op
+from zyxc.graph.program import Program
 
 INF = math.inf
 
@@ -153,6 +154,38 @@ def test_running_statistics_advance_with_each_replay():
     for expected in (1, 1.5, 1.75):
         step.replay([x])
         assert (mean.item(), variance.item()) == (expected, expected)
+
+
+def test_batch_norms_gradient_sums_the_batch_only_twice():
+    def normalized(x, weight, bias):
+        return x.batch_norm(None, None, weight, bias, training=True).sin()
+
+    tensors = [Tensor(floats(*shape)) for shape in [(4, 3, 5), (3,), (3,)]]
+    with zyxc.Tape() as tape:
+        gradients = tape.gradient(normalized(*tensors), tensors)
+        program = Program.capture([x._node for x in tensors], [g._node for g in gradients])
+    assert counted(program.instructions)[Op.REDUCE] == 4  # The mean and the variance are two.
+
+
+@pytest.mark.parametrize("name", ["batch_norm", "instance_norm"])
+def test_a_weighted_norm_has_pytorchs_second_derivatives_and_tangents(name):
+    values = [floats(*shape, seed=at) for at, shape in enumerate([(4, 3, 5), (3,), (3,)])]
+    values[1][0] = 0
+
+    def derivatives(library, transforms, tensors):
+        def loss(x, weight, bias):
+            return getattr(library, name)(x, None, None, weight, bias, True).sin().sum()
+
+        def penalty(*tensors):
+            return sum((g * g).sum() for g in transforms.grad(loss, (0, 1, 2))(*tensors))
+
+        tangent = transforms.jvp(loss, tensors, tuple(x.cos() for x in tensors))[1]
+        return [x.numpy() for x in (*transforms.grad(penalty, (0, 1, 2))(*tensors), tangent)]
+
+    found = derivatives(Tensor, zyxc, tuple(map(Tensor, values)))
+    expected = derivatives(torch.nn.functional, torch.func, tuple(map(torch.tensor, values)))
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
 def test_a_refused_batch_norm_keeps_the_running_statistics():

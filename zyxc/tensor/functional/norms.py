@@ -143,7 +143,9 @@ def _by_channel(
             f"{name} needs more than one value per channel to take statistics from, "
             f"got shape {x.shape}; use a larger input, or evaluation mode"
         )
-    result = _affine(name, _standardized(x, axes, eps), [1], weight, bias)
+    gain = None if weight is None else coefficients(name, "weight", weight, x.shape[1:2], x)
+    standard = _standardized(x, axes, eps, gain=gain and laid_along(gain, 1, x.shape))
+    result = _affine(name, standard, [1], None, bias)
     if kept and not is_zero(x.size):
         centred = _centred(x, axes)
         observed = average(x, axes), average(centred * centred, axes) * (count / (count - 1))
@@ -155,7 +157,11 @@ def _by_channel(
     return rounded(result, source.dtype)
 
 
-def _standardized(x: Node, axes: Sequence[int], eps: float, *, centre: bool = True) -> Node:
+def _standardized(
+    x: Node, axes: Sequence[int], eps: float, *, centre: bool = True, gain: Node | None = None
+) -> Node:
+    """The result is multiplied by any `gain`, which must be constant along `axes`."""
+
     def mean_of(values: Node) -> Node:
         return build.spread(average(values, axes), axes, values.shape)
 
@@ -163,9 +169,14 @@ def _standardized(x: Node, axes: Sequence[int], eps: float, *, centre: bool = Tr
         # The first gradient already covers the path through `scale`.
         return [((g - mean_of(g) if centre else g) - y * mean_of(g * y)) * scale, None]
 
+    def gained(g: Node, _: Node, x: Node, y: Node, scale: Node, gain: Node) -> list[Node | None]:
+        # With the gain outside the means, their sums are also the gradients of gain and bias.
+        return [*rule(g, y, x, scale * gain), None, g * y]
+
     centred = _centred(x, axes) if centre else x
     scale = build.spread(_inverse_deviation(average(centred * centred, axes), eps), axes, x.shape)
-    return with_rule(centred * scale, [x, scale], rule)
+    y = with_rule(centred * scale, [x, scale], rule)
+    return y if gain is None else with_rule(y * gain, [x, y, scale, gain], gained)
 
 
 def _centred(x: Node, axes: Sequence[int]) -> Node:
