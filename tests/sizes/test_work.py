@@ -1,5 +1,7 @@
 """The work of a padded plan follows the real sizes. The memory that it writes is the witness."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -81,3 +83,21 @@ def test_tiled_attention_still_skips_hidden_columns():
     assert set(map(skips, tiled(frozen.plan.kernels))) == {True}
     for sizes in ({"b": 1, "t": 1}, {"b": 3, "t": 41}, BOUNDS):
         bytes_written(frozen, *CASES["attention"], sizes)
+
+
+def test_few_tokens_fill_the_vectors_and_leave_large_weights_unpacked():
+    def feed_forward(x, up, down):
+        return x + x.linear(up).gelu().linear(down)
+
+    shapes, dims = [("b", "t", 512), (1030, 512), (512, 1030)], {"b": 2, "t": 48}
+    x, *weights = arrays = arrays_of(shapes, dims)
+    inputs = [Tensor(x).dynamic({0: Dim("b", max=2), 1: Dim("t", max=48)}), *map(Tensor, weights)]
+    with zyxc.Tape() as tape:
+        frozen = tape.freeze([feed_forward(*inputs)], inputs, tune=0, device="c")
+    assert {each.schedule.get("column") for each in frozen.plan.kernels} - {None} == {1}
+    expected = feed_forward(*map(Tensor, arrays)).numpy()
+    runner = frozen._runner._runner
+    for batch, length in itertools.product((1, 2), range(1, 49)):
+        own_arena(runner)[...] = 0xFF
+        (found,) = frozen.replay([x[:batch, :length], *weights])
+        np.testing.assert_allclose(found.numpy(), expected[:batch, :length], 1e-3, 1e-3)

@@ -172,14 +172,33 @@ class Span(NamedTuple):
         self, builder: Builder, name: str, step: int, unroll: int = 1
     ) -> Iterator[tuple[Index, int]]:
         """Strip-mine: yields the offset and size of a strip of `step`, then of any remainder."""
-        whole, live = self.length // step, self._own_live
-        first, stop = _trimmed(ZERO, whole, live, step)
+        first, stop = _trimmed(ZERO, self.length // step, self._own_live, step)
         if stop.high:
             with builder.loop(name, stop, start=first, unroll=unroll) as strip:
                 yield strip * step, step
+        yield from self._remainder(builder, step)
+
+    def strips_with_tail(
+        self, builder: Builder, name: str, step: int, tail: int
+    ) -> Iterator[tuple[Index, int]]:
+        """`strips`, of which the last live one is only `tail` long if that is enough."""
+        live, whole = self._own_live, self.length // step
+        if not (live and tail and whole.high) or live[0].high:
+            yield from self.strips(builder, name, step)
+            return
+        full = (live[1] + (step - tail - 1)) // step
+        is_short = whole - full - 1, live[1] - full * step - 1
+        with builder.loop(name, minimum(whole, full)) as strip:
+            yield strip * step, step
+        for _ in builder.when(*is_short):
+            yield full.at_most(whole.high - 1) * step, tail
+        yield from self._remainder(builder, step)
+
+    def _remainder(self, builder: Builder, step: int) -> Iterator[tuple[Index, int]]:
         if rest := self.extent % step:
-            for _ in builder.when(self.length % step - 1, *_reaches(live, whole * step)):
-                yield whole * step, rest
+            start = self.length // step * step
+            for _ in builder.when(self.length % step - 1, *_reaches(self._own_live, start)):
+                yield start, rest
 
 
 def _reaches(live: Live, at: Index) -> list[Index]:

@@ -36,6 +36,7 @@ _TYPICAL_SHARE = 0.33  # of its upper bound, for a size that varies
 _PREFETCH_RUN_BYTES = 128
 _BYTES_PER_SHARED_CYCLE = 16
 _MISS_CYCLES = 8
+_TRANSPOSED_EPILOGUE_CYCLES = 9.0  # for each vector
 
 
 class Gemm(CpuTemplate):
@@ -65,7 +66,7 @@ class Gemm(CpuTemplate):
             for view in self._views
             if fills_register and (dot := dot_for(view.a, view.b, target.dots))
         ]
-        self._known_cycles: dict[int, tuple[float, float, float]] = {}
+        self._known_cycles: dict[tuple[int, bool], tuple[float, float, float]] = {}
 
     def _view(self, schedule: Schedule) -> GemmView:
         return (self._dot_views if schedule.get("dot") else self._views)[schedule["column"]]
@@ -212,7 +213,7 @@ class Gemm(CpuTemplate):
         """For one step of K, over all the register tiles of one matrix of the batch."""
 
         def sizes(extent: int, size: int, axis: Variable) -> list[tuple[int, float]]:
-            if isinstance(axis, LiveAxis) and not axis.start.high:
+            if _varies(axis):
                 # The last tile is half wasted, which counts for more at a smaller size.
                 return [(size, (extent + (size - 1) / 2 / _TYPICAL_SHARE) / size)]
             return [(size, extent // size), *([(extent % size, 1)] if extent % size else [])]
@@ -234,27 +235,29 @@ class Gemm(CpuTemplate):
             for width, n_tiles in sizes(ceil_div(n, self.lanes), vectors, view.n_axis)
         )
 
-    def _vector_cycles(self, view: GemmView) -> tuple[float, float, float]:
+    def _vector_cycles(self, tiling: Tiling) -> tuple[float, float, float]:
         """Cycles per vector to pack A, to pack B, and to run the epilogue."""
-        lanes = self.lanes
-        if id(view) not in self._known_cycles:
+        view, lanes = tiling.view, self.lanes
+        if (key := (id(view), tiling.transposes_c)) not in self._known_cycles:
             along = view.m_axes[-1] if view.is_a_transposed else view.k_axes[-1]
             pack_a = 1 + step_cycles([view.a], [], along, lanes)
             along = view.k_axes[-1] if view.is_b_transposed else view.n_axis
             pack_b = (5 if view.is_b_transposed else 2) + step_cycles([view.b], [], along, lanes)
-            epilogue = 1 + step_cycles([], self.computation.outputs, view.n_axis, lanes)
+            along = view.m_axes[0] if tiling.transposes_c else view.n_axis
+            epilogue = _TRANSPOSED_EPILOGUE_CYCLES if tiling.transposes_c else 1.0
+            epilogue += step_cycles([], self.computation.outputs, along, lanes)
             for target, _ in self.computation.outputs:
-                stride = max_stride(target, view.n_axis) * target.dtype.itemsize
+                stride = max_stride(target, along) * target.dtype.itemsize
                 if stride >= CACHE_LINE and target.buffer.nbytes > self.target.level1_bytes:
                     epilogue += _MISS_CYCLES * lanes  # Each lane goes to a line of its own.
-            self._known_cycles[id(view)] = pack_a, pack_b, epilogue
-        return self._known_cycles[id(view)]
+            self._known_cycles[key] = pack_a, pack_b, epilogue
+        return self._known_cycles[key]
 
     def seconds(self, schedule: Schedule) -> float:
         view, tiling, lanes = self._view(schedule), self._tiling(schedule), self.lanes
         (m, n, k), batch = view.mnk, volume(view.batch_axes)
         n_vectors, itemsize = ceil_div(n, lanes), view.reduction.dtype.itemsize
-        pack_a, pack_b, epilogue = self._vector_cycles(view)
+        pack_a, pack_b, epilogue = self._vector_cycles(tiling)
 
         words = math.prod(view.k_words)
         cycles = words * self._microkernel_cycles(view, schedule["rows"], schedule["vectors"])
@@ -266,7 +269,9 @@ class Gemm(CpuTemplate):
             if view.dot:  # Each row of tiles assembles B's words again.
                 cycles += ceil_div(m, schedule["rows"]) * k * n_vectors
         elif schedule["pack"] == PER_BLOCK:
-            cycles += tiling.m_blocks.number * k * n_vectors * pack_b
+            # It takes as long however few rows are live, so it counts for more at a smaller size.
+            share = _TYPICAL_SHARE if _varies(view.m_axes[0]) and not _varies(view.n_axis) else 1
+            cycles += tiling.m_blocks.number * k * n_vectors * pack_b / share
         elif not view.is_b_invariant:
             cycles += k * n_vectors * (pack_b + 4)
         if schedule["stage"]:
@@ -323,6 +328,10 @@ class Gemm(CpuTemplate):
 
     def build(self, schedule: Schedule, module: LoopModule) -> None:
         GemmLoops(self.computation, self._tiling(schedule), module).emit()
+
+
+def _varies(axis: Variable) -> bool:
+    return isinstance(axis, LiveAxis) and not axis.start.high
 
 
 def gemm_views(computation: Computation) -> list[GemmView]:

@@ -43,8 +43,9 @@ class GemmLoops:
         self._sums = None
         cycles = step_cycles([], computation.outputs, tiling.view.n_axis, tiling.lanes)
         is_costly = cycles > _CHEAP_EPILOGUE_CYCLES and tiling.k_splits == 1
-        if tiling.accumulates_in_memory or is_costly:
-            rows = tiling.m_blocks.size if tiling.accumulates_in_memory else tiling.mr
+        if tiling.accumulates_in_memory or tiling.transposes_c or is_costly:
+            rows = tiling.group_rows if tiling.transposes_c else tiling.mr
+            rows = tiling.m_blocks.size if tiling.accumulates_in_memory else rows
             self._sums = builder.local("sums", tiling.view.reduction.dtype, rows * self._sums_pitch)
 
     @property
@@ -79,14 +80,17 @@ class GemmLoops:
         """One K block. `is_first` and `is_last` are true where they are not negative."""
         builder, tiling, emitter = self._builder, self._tiling, block.emitter
         m_span, n_span = tiling.m_span(emitter), tiling.n_span(emitter)
+        half = tiling.schedule["vectors"] // 2 * tiling.lanes
         self._b.pack_block(block)
-        for group in m_span.blocks(builder, "group", self._a.group_rows):
+        for group in m_span.blocks(builder, "group", tiling.group_rows):
             self._a.pack_group(block, group)
+            first_row = group.start - m_span.start if tiling.accumulates_in_memory else ZERO
             for m_offset, height in group.strips(builder, "row", tiling.mr):
                 m = group.start + m_offset
-                sums_row = m - m_span.start if tiling.accumulates_in_memory else ZERO
+                is_kept = tiling.accumulates_in_memory or tiling.transposes_c
+                sums_row = first_row + m_offset if is_kept else ZERO
                 self._a.pack_tile(block, m, height)
-                for n_offset, width in n_span.strips(builder, "panel", tiling.nr):
+                for n_offset, width in n_span.strips_with_tail(builder, "panel", tiling.nr, half):
                     n = n_span.start + n_offset
                     words = self._words(block, is_last, m, height, n, width)
                     sums = self._microkernel(block, words, group, m_offset, height, n_offset, width)
@@ -98,9 +102,12 @@ class GemmLoops:
                         vectors = per_vector(row, [tiling.view.n_axis], n, width)
                         for each, total in zip(vectors, totals, strict=True):
                             self._epilogue(each, builder.snapshot(total))
-                if self._sums:
+                if self._sums and not tiling.transposes_c:
                     for _ in builder.when(is_last):
                         self._epilogue_from_memory(emitter, m, height, self._sums, sums_row)
+            if self._sums and tiling.transposes_c:
+                for _ in builder.when(is_last):
+                    self._transposed_epilogue(emitter, group, self._sums, first_row)
 
     def _rows(self, emitter: Emitter, m: Index, height: int) -> Iterator[Emitter]:
         return (emitter.at(unravel(m + row, self._tiling.view.m_axes)) for row in range(height))
@@ -141,6 +148,7 @@ class GemmLoops:
         for word in words:
             b_vectors = self._b.read(block, word, n_offset, width)
             self._b.prefetch_next_block(block, word[0], into_block, n_offset)
+            self._a.prefetch_next_tile(word[0], group.start + m_offset, n_offset)
             for row, totals in enumerate(sums):
                 a = self._a.read(block, word, group, m_offset, row)
                 for total, b in zip(totals, b_vectors, strict=True):
@@ -172,6 +180,27 @@ class GemmLoops:
                 access = Access(sums, (sums_row + row) * self._sums_pitch + n_offset, lanes)
                 each = at_row.vectorized([view.n_axis], n_span.start + n_offset, count)
                 self._epilogue(each, builder.load(access, lanes))
+
+    def _transposed_epilogue(
+        self, emitter: Emitter, group: Span, sums: Buffer, first_row: Index
+    ) -> None:
+        """Transposes a vector's worth of the group's columns at a time, and runs down each."""
+        builder, tiling, lanes = self._builder, self._tiling, self._tiling.lanes
+        view, n_span, pitch = tiling.view, tiling.n_span(emitter), tiling.group_rows
+        columns = builder.local("columns", sums.dtype, lanes * pitch)
+        for n_offset, count in n_span.strips(builder, "columns", lanes):
+            with builder.loop("square", (group.length + (lanes - 1)) // lanes) as square:
+                corner = (first_row + square * lanes) * self._sums_pitch + n_offset
+                rows = (Access(sums, corner + at * self._sums_pitch, lanes) for at in range(lanes))
+                turned = builder.transpose([builder.load(row, lanes) for row in rows])
+                for at, values in enumerate(turned[:count]):
+                    builder.store(Access(columns, square * lanes + at * pitch, lanes), values)
+            with builder.loop("column", count) as column:
+                at_column = emitter.at({view.n_axis: n_span.start + n_offset + column})
+                for m_offset, height in group.strips(builder, "row", lanes):
+                    total = builder.load(Access(columns, column * pitch + m_offset, lanes), lanes)
+                    each = at_column.vectorized(view.m_axes, group.start + m_offset, height)
+                    self._epilogue(each, total)
 
     def _epilogue(self, emitter: Emitter, total: Value) -> None:
         emitter.known[self._tiling.view.reduction] = total

@@ -26,8 +26,6 @@ from zyxc.kernel.ir.loops import Access, Buffer, Function, Space, Value
 from zyxc.kernel.loop_nests import Span, live_range, loop_nest, per_vector, tasks
 from zyxc.kernel.template import LoopModule
 
-# A transposed A is packed this many rows at a time, so that whole cache lines are used.
-_PACKED_ROWS = 48
 _MOST_PREFETCHES = 4  # in a step of the microkernel
 # The blocks in which B is packed up front.
 _PACKER = {"rows": 1, "vectors": 1, "height": 1 << 40, "width": 128, "depth": 512}
@@ -277,8 +275,7 @@ class OperandA:
         self._is_transposed = is_packed and view.is_a_transposed
         dtype = WORD if view.dot and self._is_transposed else view.a.dtype
         # A transposed A is packed a group of tiles at a time, and any other a tile at a time.
-        tiles = ceil_div(min(_PACKED_ROWS, tiling.m_blocks.size), tiling.mr)
-        self.group_rows = tiles * tiling.mr if self._is_transposed else tiling.m_blocks.size
+        tiles = tiling.group_rows // tiling.mr
         # An odd number of cache lines, so that the packed strips fall in different cache sets.
         line = CACHE_LINE // dtype.itemsize
         strip = tiling.kc * (tiling.mr if self._is_transposed else view.per_word)
@@ -317,6 +314,26 @@ class OperandA:
         if self._is_transposed:
             return m_offset // mr * self._pitch + block.word_offset(step) * mr + row
         return row * self._pitch + block.offset(step)
+
+    def prefetch_next_tile(self, step: Emitter, m: Index, n_offset: Index) -> None:
+        """Only a tile's first panel would read a large A, so all prefetch the next tile's rows."""
+        tiling, view, a = self._tiling, self._tiling.view, self._tiling.view.a
+        count = ceil_div(tiling.mr, tiling.n_blocks.size // tiling.nr)
+        if self._packed or not (view.is_c_transposed and isinstance(a, Element)) or a.parts:
+            return
+        # Looking up where a row beyond the last one is would read out of bounds.
+        is_regular = (
+            max_stride(a, view.m_axes[0]) < math.inf and max_stride(a, view.k_axes[-1]) == 1
+        )
+        if (
+            is_regular
+            and count <= _MOST_PREFETCHES
+            and a.buffer.nbytes > tiling.target.level2_bytes
+        ):
+            first = m + tiling.mr + n_offset // tiling.nr * count
+            for row in range(count):
+                at = step.at({view.m_axes[0]: first + row})
+                step.builder.prefetch(a.buffer, at.address(a))
 
     def read(self, block: KBlock, word: Word, group: Span, m_offset: Index, row: int) -> Value:
         """The element or word for `row` of the tile that starts `m_offset` rows into `group`."""

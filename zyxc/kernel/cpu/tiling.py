@@ -19,6 +19,7 @@ from zyxc.kernel.template import Schedule
 SPLIT_M, SPLIT_N, SPLIT_K = range(3)
 # Values of the schedule key `pack`: when B is packed into panels.
 UNPACKED, PER_BLOCK, UP_FRONT = range(3)
+_GROUP_ROWS = 48
 _SLACK = 6  # A block may be wider by this part, rather than leave a sliver for another.
 
 
@@ -43,6 +44,7 @@ class GemmView:
     m_axes: list[Variable]
     n_axis: Variable
     k_axes: list[Variable]
+    is_c_transposed: bool  # The results are contiguous along M, so the epilogue's vectors are too.
     dot: Dot | None = None  # With one, `a` and `b` are the narrow operands.
 
     @classmethod
@@ -61,7 +63,10 @@ class GemmView:
             k_axes[-2:] = reversed(k_axes[-2:])  # The last one picks a field of B's packed bytes.
         batch_axes = [axis for axis in parallel if axis not in (*m_axes, n_axis)]
         batch_axes.sort(key=lambda axis: axis not in a.axes)
-        return cls(reduction, a, b, batch_axes, m_axes, n_axis, k_axes)
+        is_c_transposed = list(map(type, m_axes)) == [Variable] and all(
+            stride_along(target, m_axes[0]) == 1 for target, _ in computation.outputs
+        )
+        return cls(reduction, a, b, batch_axes, m_axes, n_axis, k_axes, is_c_transposed)
 
     def using(self, dot: Dot) -> GemmView:
         return replace(self, a=dot.a, b=dot.b, dot=dot)
@@ -158,13 +163,15 @@ class Tiling:
         self.k_block = Variable("k", volume(k_axes[:cut]) * self.k_chunks.number)
         self.k_splits = min(splits, self.k_block.extent)  # the threads of a split-K, or 1
         self.accumulates_in_memory = self.k_block.extent > self.k_splits
+        self.transposes_c = view.is_c_transposed and self.k_splits == 1
+        self.m_step = math.lcm(self.mr, lanes) if self.transposes_c else self.mr
 
         # An M block needs a bound only if its partial sums are stored between K blocks.
         m, n, _ = view.mnk
         m_count = ceil_div(m, schedule["height"]) if self.accumulates_in_memory else 1
         width = max(schedule["width"], self.nr)
         counts = [m_count, ceil_div(n, width + width // _SLACK // self.nr * self.nr)]
-        tiles = ceil_div(m, self.mr), ceil_div(n, self.nr)
+        tiles = ceil_div(m, self.m_step), ceil_div(n, self.nr)
         # Sizes that vary may leave just one block, or one matrix of the batch.
         lives = live_range(view.m_axes[0], volume(view.m_axes[1:])), live_range(view.n_axis)
         sure = volume(axis for axis in view.batch_axes if not isinstance(axis, LiveAxis))
@@ -183,11 +190,20 @@ class Tiling:
                 )
                 break
             counts[divide] += 1
-        self.m_blocks = Blocks.even(m, counts[SPLIT_M], self.mr, lives[SPLIT_M], groups[SPLIT_M])
+        self.m_blocks = Blocks.even(
+            m, counts[SPLIT_M], self.m_step, lives[SPLIT_M], groups[SPLIT_M]
+        )
         self.n_blocks = Blocks.even(n, counts[SPLIT_N], self.nr, lives[SPLIT_N], groups[SPLIT_N])
         self.m_block = Variable("m", self.m_blocks.number)
         self.n_block = Variable("n", self.n_blocks.number)
         self.tasks = self.k_splits * batch * self.m_blocks.number * self.n_blocks.number
+
+    @property
+    def group_rows(self) -> int:
+        """A transposed A or C is handled for a group of tiles at once, to use whole cache lines."""
+        if self.transposes_c or (self.schedule["stage"] and self.view.is_a_transposed):
+            return ceil_div(min(_GROUP_ROWS, self.m_blocks.size), self.m_step) * self.m_step
+        return self.m_blocks.size
 
     def m_span(self, emitter: Emitter) -> Span:
         return self.m_blocks.span(emitter.builder, emitter.axes[self.m_block])
