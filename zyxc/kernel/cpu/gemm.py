@@ -281,7 +281,8 @@ class Gemm(CpuTemplate):
                 and view.m_axes[-1].extent % schedule["rows"]
             ):
                 pack_a += 2 * lanes  # A tile's rows straddle axes, so each loads on its own.
-            filled = min(lanes, schedule["rows"]) if view.is_a_transposed else lanes
+            run = schedule["rows"] if view.is_a_transposed else view.k_axes[-1].extent
+            filled = min(lanes, run)
             cycles += tiling.n_blocks.number * m * k / filled * (pack_a + 1)
         else:
             cycles *= self._cache_conflicts(tiling, max_stride(view.a, view.k_axes[-1]))
