@@ -12,7 +12,7 @@ from zyxc.backends.gpu.backend import GpuBackend
 from zyxc.backends.gpu.memory import DeviceArray
 from zyxc.backends.protocol import Backend
 from zyxc.errors import BackendError
-from zyxc.graph.memory import Contents
+from zyxc.graph.host.memory import Contents
 from zyxc.settings import Debug, Settings
 
 if TYPE_CHECKING:

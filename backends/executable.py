@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 from zyxc.graph.dtypes import DType
-from zyxc.graph.memory import CACHE_LINE
+from zyxc.graph.host.memory import CACHE_LINE
 from zyxc.graph.node import TensorType
 from zyxc.graph.ops import Call, Failure
 from zyxc.kernel.ir.index import ceil_div

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from zyxc.backends.executable import WAIT, Executable, Step
-from zyxc.graph import collectives
-from zyxc.graph.collectives import CollectiveRun, is_collective
 from zyxc.graph.dtypes import Array, as_dtype
+from zyxc.graph.host import collectives
+from zyxc.graph.host.collectives import CollectiveRun, is_collective
 from zyxc.graph.interpreter import evaluate
 from zyxc.graph.ops import Call, Op
 from zyxc.graph.program import Instruction

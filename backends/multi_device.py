@@ -11,7 +11,7 @@ from zyxc.backends.devices import HOST, copy_to_gpu
 from zyxc.backends.executable import Executable
 from zyxc.backends.protocol import Backend
 from zyxc.graph.dtypes import Array, as_dtype
-from zyxc.graph.memory import Contents, Resident, copied
+from zyxc.graph.host.memory import Contents, Resident, copied
 from zyxc.graph.node import TensorType
 
 _COPYING_THREADS = 2

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from zyxc.backends.executable import Code, Executable, Routine, Step
 from zyxc.errors import BackendError
 from zyxc.graph.dtypes import Array
-from zyxc.graph.memory import Contents
+from zyxc.graph.host.memory import Contents
 from zyxc.kernel.cpu.target import Target
 from zyxc.kernel.generator import Allowed, Generator
 from zyxc.kernel.gpu.target import GpuTarget

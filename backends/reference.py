@@ -3,8 +3,8 @@
 import numpy as np
 
 from zyxc.graph.dtypes import Array
+from zyxc.graph.host.memory import Contents
 from zyxc.graph.interpreter import interpret
-from zyxc.graph.memory import Contents
 from zyxc.graph.program import Program
 from zyxc.graph.sizes.binding import Binder, specialized
 

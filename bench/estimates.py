@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from bench.report import markdown
-from zyxc.graph.collectives import ALL_REDUCE, is_collective
+from zyxc.graph.host.collectives import ALL_REDUCE, is_collective
 from zyxc.ranks.progress import NETWORK_PAUSE
 
 MACHINES = (8, 64)

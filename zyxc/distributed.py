@@ -13,8 +13,8 @@ import operator
 from typing import Any
 
 from zyxc.errors import DTypeError, SettingError, TapeError
-from zyxc.graph import collectives
-from zyxc.graph.memory import allocate
+from zyxc.graph.host import collectives
+from zyxc.graph.host.memory import allocate
 from zyxc.graph.node import type_text
 from zyxc.nn import Module
 from zyxc.ranks.intent import Intent

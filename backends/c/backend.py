@@ -7,7 +7,7 @@ from dataclasses import replace
 from zyxc.backends.c import cpu
 from zyxc.backends.c.binaries import Binaries
 from zyxc.backends.c.dialect import CPrinter
-from zyxc.backends.c.runner import CRunner
+from zyxc.backends.c.runtime.runner import CRunner
 from zyxc.backends.c.toolchain import Toolchain, find_toolchain
 from zyxc.backends.executable import Code, Executable, Routine, Step
 from zyxc.backends.protocol import Traits

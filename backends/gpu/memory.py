@@ -16,7 +16,7 @@ from zyxc.backends.gpu.driver import Driver, Handle, OutOfMemory
 from zyxc.backends.gpu.printer import GpuPrinter
 from zyxc.errors import BackendError
 from zyxc.graph.dtypes import Array, as_dtype
-from zyxc.graph.memory import Contents, Resident, allocate
+from zyxc.graph.host.memory import Contents, Resident, allocate
 from zyxc.graph.node import TensorType
 
 _MIN_BLOCK_BYTES = 256

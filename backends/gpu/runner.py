@@ -17,7 +17,7 @@ from zyxc.backends.host import Host
 from zyxc.backends.protocol import GuardedArray
 from zyxc.graph.checks import fail
 from zyxc.graph.dtypes import Array
-from zyxc.graph.memory import Contents, allocate
+from zyxc.graph.host.memory import Contents, allocate
 from zyxc.graph.ops import Failure
 from zyxc.interrupts import deliver
 

@@ -26,7 +26,8 @@ from tests.distributed.on_ranks import (
 )
 from zyxc import DistributedError, DType, Tape, TapeError, Tensor, nn, optim
 from zyxc.distributed import all_reduce, broadcast, rank, size
-from zyxc.graph import build, collectives
+from zyxc.graph import build
+from zyxc.graph.host import collectives
 
 SCENARIOS = {}
 

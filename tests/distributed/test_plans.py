@@ -7,7 +7,7 @@ import zyxc
 from tests.tapes.training import assert_same_state, batches, network, train_step
 from zyxc import FormatError, Tape, Tensor, nn, optim
 from zyxc.backends.executable import WAIT, Code
-from zyxc.graph.collectives import is_collective
+from zyxc.graph.host.collectives import is_collective
 from zyxc.graph.saved import encoding
 from zyxc.tensor.handle import node_of, wrap
 from zyxc.tensor.tracing import buckets

@@ -11,10 +11,10 @@ from unittest import mock
 
 import numpy as np
 
-from zyxc.backends.c import arenas
 from zyxc.backends.c.dialect import CPrinter
-from zyxc.backends.c.runner import CRunner
-from zyxc.graph import memory
+from zyxc.backends.c.runtime import arenas
+from zyxc.backends.c.runtime.runner import CRunner
+from zyxc.graph.host import memory
 
 
 class Sanitizer(NamedTuple):

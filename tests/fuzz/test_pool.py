@@ -7,9 +7,9 @@ import pytest
 
 from tests.availability import unavailable
 from tests.fuzz.sanitizers import compiler, runtime_of
-from zyxc.backends import c
+from zyxc.backends.c import runtime
 
-POOL = (Path(c.__file__).parent / "pool.c").read_text()
+POOL = (Path(runtime.__file__).parent / "pool.c").read_text()
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from zyxc import DType
-from zyxc.graph.memory import copied
+from zyxc.graph.host.memory import copied
 from zyxc.tune.verify.error_bounds import Limits
 
 # One for each replay. Sums of the first are exact in any order, so that every term counts.

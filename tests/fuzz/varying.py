@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 
-from zyxc.backends.c.runner import CRunner
+from zyxc.backends.c.runtime.runner import CRunner
 from zyxc.graph.sizes import callers
 from zyxc.plan.varying import VaryingRunner
 

@@ -13,7 +13,7 @@ from tests.gpu.training import training_step
 from tests.patterns.harness import normal, patterns_in
 from zyxc import Tape, Tensor
 from zyxc.backends import multi_device
-from zyxc.backends.c.runner import CRunner
+from zyxc.backends.c.runtime.runner import CRunner
 from zyxc.cli import main
 from zyxc.graph.ops import LEAVES, VIEWS, Op
 from zyxc.plan.placement import copies

@@ -6,7 +6,7 @@ import torch
 
 import zyxc
 from zyxc import SettingError, Tape, Tensor, nn, optim
-from zyxc.backends.c import runner
+from zyxc.backends.c.runtime import runner
 
 ROWS, WIDTH, DEPTH = 512, 32, 12
 

@@ -16,7 +16,7 @@ from tests.onnx.models import assert_agrees, floats, judged, of_one_node, parsed
 from zyxc.errors import FormatError
 from zyxc.onnx import UnsupportedError
 from zyxc.onnx.contrib import CONTRIB
-from zyxc.onnx.schemas import qualified
+from zyxc.onnx.reading.schemas import qualified
 from zyxc.onnx.values import DTYPES
 
 pytestmark = pytest.mark.filterwarnings("error::zyxc.ZyxcWarning")

@@ -10,7 +10,7 @@ import pytest
 import zyxc
 from tests.onnx.models import assert_agrees, floats, of_one_node, parsed
 from zyxc.onnx.ops import OPERATORS
-from zyxc.onnx.reader import operator_for
+from zyxc.onnx.reading.reader import operator_for
 from zyxc.onnx.values import DTYPES
 
 CUBE, IMAGE = floats(2, 3, 4), floats(2, 4, 7, 10)

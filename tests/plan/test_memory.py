@@ -9,7 +9,7 @@ import pytest
 
 from tests.plan.steps import arrays, frozen
 from zyxc import DType, Tape, Tensor
-from zyxc.graph.memory import allocator
+from zyxc.graph.host.memory import allocator
 from zyxc.plan.lower import arena
 
 SIDE = 45

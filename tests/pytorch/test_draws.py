@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from tests.pytorch.harness import assert_like_eager, compiled, outcome
-from zyxc.pytorch import bernoulli
+from zyxc.pytorch.random import bernoulli
 
 _LAYOUTS = {
     "row-major": lambda x: x,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from zyxc.backends.c.binaries import prelude
-from zyxc.backends.c.step_table import step_rows
+from zyxc.backends.c.runtime.step_table import step_rows
 from zyxc.backends.executable import Code, Executable, Step, join_sources
 from zyxc.export import text, weights
 from zyxc.export.processor import Processor
@@ -62,7 +62,7 @@ def sources(model: Model) -> dict[str, str]:
     """The text of each file, by its name."""
     name, codes = model.name, model.executable.codes
     symbols = {code: f"{name}_kernel_{number}" for number, code in enumerate(codes)}
-    pool = (resources.files("zyxc.backends.c") / "pool.c").read_text()
+    pool = (resources.files("zyxc.backends.c.runtime") / "pool.c").read_text()
     sizes = Sizes(model.program)
     arguments, dims = _arguments(model, sizes), [f"int64_t {x}" for x in sizes.names.values()]
     parameters = [f"{name}_instance *instance", *dims, *(each.declaration for each in arguments)]

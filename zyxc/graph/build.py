@@ -11,8 +11,9 @@ import numpy as np
 
 from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph.dtypes import Array, DType, Scalar, as_dtype, to_bits
+from zyxc.graph.host.memory import Contents
+from zyxc.graph.host.routines import ROUTINES
 from zyxc.graph.limits import MAX_BYTES
-from zyxc.graph.memory import Contents
 from zyxc.graph.node import Node, Shape, constant, require_same_type
 from zyxc.graph.ops import (
     OPAQUE,
@@ -27,7 +28,6 @@ from zyxc.graph.ops import (
     Window,
     identity,
 )
-from zyxc.graph.routines import ROUTINES
 from zyxc.graph.sizes.symbols import fixed, is_zero, maximum, most, same, symbols_in, value_of
 
 # In `Node.pending`, this many bytes that a lazy result keeps alive count as one node.

@@ -9,8 +9,8 @@ from typing import TypeAlias
 
 from zyxc.graph import build
 from zyxc.graph.dtypes import Array, DType
+from zyxc.graph.host.memory import Contents, Resident
 from zyxc.graph.interpreter import interpret
-from zyxc.graph.memory import Contents, Resident
 from zyxc.graph.node import Node, Shape, TensorType
 from zyxc.graph.program import Instruction, Program
 

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from zyxc.graph.checks import fail
-from zyxc.graph.collectives import CollectiveRun, is_collective
 from zyxc.graph.dtypes import Array, DType, as_dtype, from_bits
+from zyxc.graph.host.collectives import CollectiveRun, is_collective
+from zyxc.graph.host.routines import ROUTINES
 from zyxc.graph.ops import ELEMENTWISE, Op, identity
 from zyxc.graph.program import Control, Instruction, Program
-from zyxc.graph.routines import ROUTINES
 from zyxc.interrupts import deliver
 
 Evaluator: TypeAlias = Callable[[Instruction, Sequence[Array]], Array]

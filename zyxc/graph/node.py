@@ -16,7 +16,7 @@ from zyxc.graph.ops import BITWISE, COMPARISONS, FLOAT_ONLY, Op
 from zyxc.graph.sizes.symbols import Real, Size, most
 
 if TYPE_CHECKING:
-    from zyxc.graph.memory import Contents
+    from zyxc.graph.host.memory import Contents
 
 Shape: TypeAlias = tuple[int, ...]
 

@@ -14,9 +14,9 @@ from typing import Any, Literal, NamedTuple
 
 from zyxc.errors import TapeError
 from zyxc.graph import build
-from zyxc.graph.collectives import is_collective, with_sequence_number
 from zyxc.graph.control import Body, Cond, Loop, results_by_control, stacked_values
 from zyxc.graph.dtypes import DType, from_bits
+from zyxc.graph.host.collectives import is_collective, with_sequence_number
 from zyxc.graph.inline import Inline, inlined
 from zyxc.graph.node import Node, Shape, TensorType, ancestors, type_text
 from zyxc.graph.ops import MARKERS, OPAQUE, Callee, CallResult, Failure, Op

@@ -16,7 +16,7 @@ from zyxc.graph.encoded import (
     scaled_nibbles,
     spread_floats,
 )
-from zyxc.graph.memory import copied
+from zyxc.graph.host.memory import copied
 from zyxc.graph.node import Node, Shape, TensorType
 
 _U8, _I8, _F16, _BF16 = DType.U8, DType.I8, DType.F16, DType.BF16

@@ -17,8 +17,8 @@ from zyxc.errors import FormatError
 from zyxc.graph import build
 from zyxc.graph.dtypes import Array
 from zyxc.graph.encoded import Encoded
+from zyxc.graph.host.memory import copied
 from zyxc.graph.limits import require_valid_type
-from zyxc.graph.memory import copied
 from zyxc.graph.node import Node
 from zyxc.io.formats import Stored, Unreadable, contents_of
 

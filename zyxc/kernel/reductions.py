@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from zyxc.graph.memory import CACHE_LINE
+from zyxc.graph.host.memory import CACHE_LINE
 from zyxc.graph.ops import TRANSCENDENTAL, Op
 from zyxc.kernel.emitter import Emitter
 from zyxc.kernel.ir.builder import Builder

@@ -11,7 +11,7 @@ from zyxc.errors import DTypeError, FormatError, ShapeError
 from zyxc.graph import build
 from zyxc.graph.dtypes import AnyDType, DType, as_dtype
 from zyxc.graph.encoded import Encoded
-from zyxc.graph.memory import allocate
+from zyxc.graph.host.memory import allocate
 from zyxc.graph.node import Shape, type_text
 from zyxc.graph.ops import Op
 from zyxc.tensor.handle import as_state, from_array, node_of, view_of

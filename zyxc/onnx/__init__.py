@@ -11,6 +11,6 @@ if importlib.util.find_spec("onnx") is None:
 
 from zyxc.onnx import backend
 from zyxc.onnx.model import Model, load
-from zyxc.onnx.refusals import UnsupportedError
+from zyxc.onnx.reading.refusals import UnsupportedError
 
 __all__ = ["Model", "UnsupportedError", "backend", "load"]

@@ -9,7 +9,7 @@ from onnx.backend import base
 
 from zyxc.errors import BackendError
 from zyxc.onnx.model import Model, load
-from zyxc.onnx.refusals import UnsupportedError
+from zyxc.onnx.reading.refusals import UnsupportedError
 from zyxc.onnx.table import NEWEST_OPSET
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]

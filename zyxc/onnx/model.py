@@ -13,12 +13,12 @@ from onnx import ModelProto
 from zyxc.errors import DTypeError, FormatError
 from zyxc.nn.module import Module
 from zyxc.nn.state import Parameter
-from zyxc.onnx.files import read_model
 from zyxc.onnx.graph import Graph
 from zyxc.onnx.plans import Plans
 from zyxc.onnx.ports import Port, conformed
-from zyxc.onnx.reader import graph_of
-from zyxc.onnx.refusals import UnsupportedError
+from zyxc.onnx.reading.files import read_model
+from zyxc.onnx.reading.reader import graph_of
+from zyxc.onnx.reading.refusals import UnsupportedError
 from zyxc.onnx.speculation import DIFFERENTIABLE, allowing, speculate
 from zyxc.onnx.values import as_output, dtype_of
 from zyxc.tensor.tensor import Tensor

@@ -7,7 +7,7 @@ from onnx import ValueInfoProto
 from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph.dtypes import DType
 from zyxc.graph.node import type_text
-from zyxc.onnx.refusals import Refusals
+from zyxc.onnx.reading.refusals import Refusals
 from zyxc.onnx.values import DTYPES, type_name
 from zyxc.tensor.tensor import Tensor
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from zyxc.errors import DTypeError, SettingError, ShapeError
 from zyxc.graph.dtypes import Array, DType
-from zyxc.graph.memory import copied
+from zyxc.graph.host.memory import copied
 from zyxc.graph.node import Node, type_text
 from zyxc.interrupts import uninterrupted
 from zyxc.optim.groups import RATE, RATE_NAMES, Options, ParameterGroup

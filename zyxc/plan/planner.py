@@ -24,8 +24,8 @@ from zyxc.backends.reference import ReferenceRunner
 from zyxc.egraph import rule_names, rules_digest
 from zyxc.errors import OverBudget, SettingError
 from zyxc.graph.encoded import Encoded, with_decoding
+from zyxc.graph.host.memory import Contents
 from zyxc.graph.limits import require_node_count
-from zyxc.graph.memory import Contents
 from zyxc.graph.node import type_text
 from zyxc.graph.ops import LEAVES, VIEWS
 from zyxc.graph.program import Program

@@ -11,7 +11,7 @@ from zyxc.backends.gpu.memory import DeviceArray
 from zyxc.backends.gpu.runner import GpuRunner
 from zyxc.backends.protocol import Runner
 from zyxc.graph.dtypes import Array, as_dtype
-from zyxc.graph.memory import Contents, Resident, allocate, copied
+from zyxc.graph.host.memory import Contents, Resident, allocate, copied
 from zyxc.graph.node import Shape
 from zyxc.graph.program import Program
 from zyxc.graph.sizes.binding import Binder, Values

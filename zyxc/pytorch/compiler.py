@@ -13,7 +13,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from zyxc.plan.patterns.snapshot import RegistrySnapshot
-from zyxc.pytorch import bernoulli, draws, freezing, nodes, sizes, symbols
+from zyxc.pytorch import freezing, nodes, sizes, symbols
 from zyxc.pytorch.nodes import ORDER, example_of, is_planned, results_of
 from zyxc.pytorch.ops.recurrent import keep_loops
 from zyxc.pytorch.ops.table import aten
@@ -21,6 +21,7 @@ from zyxc.pytorch.options import CompileOptions
 from zyxc.pytorch.passes import partial_results, recomputation, rewriting, saved_shapes, support
 from zyxc.pytorch.passes.decompositions import decompositions
 from zyxc.pytorch.passes.splitting import split
+from zyxc.pytorch.random import bernoulli, draws
 from zyxc.pytorch.segment import Segment
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from zyxc import settings
-from zyxc.backends.c.team import Team, borrowing
+from zyxc.backends.c.runtime.team import Team, borrowing
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import numpy as np
 from zyxc.graph import build
 from zyxc.graph.dtypes import Array, DType
 from zyxc.graph.editing import REARRANGING, strip_views, with_views
-from zyxc.graph.memory import copied
+from zyxc.graph.host.memory import copied
 from zyxc.graph.narrow import straight_through, widened_product
 from zyxc.graph.node import Node
 from zyxc.graph.ops import Op

@@ -7,7 +7,7 @@ import numpy as np
 from zyxc.errors import SettingError
 from zyxc.graph.dtypes import Array, DType, as_dtype
 from zyxc.graph.encoded import Encoded, blocks_in, scaled_bytes, scaled_nibbles
-from zyxc.graph.memory import copied
+from zyxc.graph.host.memory import copied
 from zyxc.graph.node import Shape, TensorType
 
 _BLOCK, _SHORTEST_BLOCK, _LONGEST_BLOCK = 32, 8, 128

@@ -9,7 +9,7 @@ import numpy as np
 from zyxc.backends.executable import Code, Executable, Routine
 from zyxc.backends.protocol import Backend
 from zyxc.graph.dtypes import Array, DType, as_dtype
-from zyxc.graph.memory import CACHE_LINE
+from zyxc.graph.host.memory import CACHE_LINE
 from zyxc.graph.node import TensorType
 from zyxc.graph.ops import Op
 from zyxc.kernel.cpu.target import Target

@@ -14,11 +14,11 @@ from zyxc.backends.fast_numpy import interpret
 from zyxc.errors import TapeError, ZyxcError
 from zyxc.graph import build
 from zyxc.graph.checks import ERRORS
-from zyxc.graph.collectives import is_collective
 from zyxc.graph.dtypes import Array
 from zyxc.graph.encoded import encoding_of
+from zyxc.graph.host.collectives import is_collective
+from zyxc.graph.host.memory import Contents, Resident
 from zyxc.graph.limits import require_memory
-from zyxc.graph.memory import Contents, Resident
 from zyxc.graph.node import Node, ancestors
 from zyxc.graph.ops import LEAVES, MARKERS, VIEWS, Op
 from zyxc.graph.program import Program

@@ -13,8 +13,8 @@ from zyxc.errors import DTypeError, ShapeError
 from zyxc.graph import build
 from zyxc.graph.dtypes import AnyDType, Array, DType, as_dtype
 from zyxc.graph.encoded import Encoded
+from zyxc.graph.host.memory import Contents, copied
 from zyxc.graph.limits import MAX_AXES
-from zyxc.graph.memory import Contents, copied
 from zyxc.graph.node import Node, Shape, constant, next_serial, type_text
 from zyxc.graph.ops import Op
 from zyxc.graph.sizes import symbols

@@ -8,13 +8,13 @@ from msgspec import UNSET, Meta, Struct, UnsetType, field, structs
 from zyxc.errors import FormatError, ZyxcError
 from zyxc.graph import build, ops
 from zyxc.graph.checks import ERRORS
-from zyxc.graph.collectives import ALL_REDUCE, is_collective
 from zyxc.graph.dtypes import DType
+from zyxc.graph.host.collectives import ALL_REDUCE, is_collective
+from zyxc.graph.host.routines import ROUTINES
 from zyxc.graph.limits import MAX_AXES, MAX_BYTES, MAX_NODES, require_valid_type
 from zyxc.graph.node import Node, type_text
 from zyxc.graph.ops import MARKERS, Failure, Op
 from zyxc.graph.program import Check, Control, Instruction, Program
-from zyxc.graph.routines import ROUTINES
 from zyxc.graph.saved.sizes import Polynomial, SavedDim, SavedGuard, SizeDecoder, SizeEncoder
 from zyxc.graph.saved.verifier import is_well_formed
 from zyxc.graph.sizes.binding import require_general

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from zyxc.errors import ZyxcError
-from zyxc.graph import build, collectives
+from zyxc.graph import build
 from zyxc.graph.control import control
 from zyxc.graph.dtypes import DType
+from zyxc.graph.host import collectives
 from zyxc.graph.node import Node, Shape
 from zyxc.graph.ops import BINARY, UNARY, Op
 from zyxc.graph.program import Control, Instruction

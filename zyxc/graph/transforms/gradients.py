@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from typing import Any, TypeAlias
 
 from zyxc.graph import build
-from zyxc.graph.collectives import is_collective
+from zyxc.graph.host.collectives import is_collective
 from zyxc.graph.inline import Inline
 from zyxc.graph.node import Node, ancestors, next_serial
 from zyxc.graph.ops import Op

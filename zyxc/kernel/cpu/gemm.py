@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterable
 
-from zyxc.graph.memory import CACHE_LINE
+from zyxc.graph.host.memory import CACHE_LINE
 from zyxc.kernel.cpu.microkernel import GemmLoops
 from zyxc.kernel.cpu.target import Target, step_cycles
 from zyxc.kernel.cpu.tiling import (

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from zyxc.graph.memory import CACHE_LINE
+from zyxc.graph.host.memory import CACHE_LINE
 from zyxc.kernel.cpu.map_reduce import MapReduce
 from zyxc.kernel.cpu.packing import KBlock, OperandA, OperandB, Word
 from zyxc.kernel.cpu.target import step_cycles

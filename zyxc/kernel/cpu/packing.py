@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
-from zyxc.graph.memory import CACHE_LINE
+from zyxc.graph.host.memory import CACHE_LINE
 from zyxc.kernel.cpu.tiling import PER_BLOCK, SPLIT_M, UP_FRONT, Tiling, elements_of, max_stride
 from zyxc.kernel.dot_instructions import WORD, narrow_source, pack_word
 from zyxc.kernel.emitter import Emitter

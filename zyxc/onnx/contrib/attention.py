@@ -9,7 +9,7 @@ from zyxc.graph.sizes.symbols import is_zero
 from zyxc.nn.attention import merge_heads, split_heads
 from zyxc.onnx.contrib.products import scaled_integer_matmul
 from zyxc.onnx.contrib.signatures import contrib
-from zyxc.onnx.refusals import refuse
+from zyxc.onnx.reading.refusals import refuse
 from zyxc.onnx.table import Foreseen, Objection
 from zyxc.tensor.tensor import Tensor
 

@@ -13,7 +13,7 @@ from zyxc.onnx.contrib.signatures import contrib
 from zyxc.onnx.ops.axes import like, normalized
 from zyxc.onnx.ops.indexing import gather
 from zyxc.onnx.ops.quantization import dequantize
-from zyxc.onnx.refusals import refuse
+from zyxc.onnx.reading.refusals import refuse
 from zyxc.onnx.table import Foreseen
 from zyxc.onnx.values import Value
 from zyxc.tensor.tensor import Tensor

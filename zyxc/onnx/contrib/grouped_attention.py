@@ -9,7 +9,7 @@ from zyxc.graph.sizes.symbols import is_zero
 from zyxc.nn.attention import merge_heads, split_heads
 from zyxc.onnx.contrib.rotary import rotated
 from zyxc.onnx.contrib.signatures import contrib
-from zyxc.onnx.refusals import refuse
+from zyxc.onnx.reading.refusals import refuse
 from zyxc.tensor.functional.softmaxes import probabilities
 from zyxc.tensor.handle import node_of, wrap
 from zyxc.tensor.tensor import Tensor

@@ -15,8 +15,8 @@ from typing import Any, Literal
 from zyxc.errors import FormatError
 from zyxc.graph.dtypes import DType
 from zyxc.onnx.graph import Step
-from zyxc.onnx.refusals import Refusals
-from zyxc.onnx.schemas import attribute_label, qualified
+from zyxc.onnx.reading.refusals import Refusals
+from zyxc.onnx.reading.schemas import attribute_label, qualified
 from zyxc.onnx.table import F, Operator
 
 CONTRIB: dict[str, Operator] = {}

@@ -8,7 +8,7 @@ import numpy as np
 
 from zyxc.graph.dtypes import DType
 from zyxc.onnx.ops.axes import along, normalized
-from zyxc.onnx.refusals import UnsupportedError
+from zyxc.onnx.reading.refusals import UnsupportedError
 from zyxc.onnx.table import Foreseen, op
 from zyxc.tensor.handle import with_gradient
 from zyxc.tensor.tensor import Tensor

@@ -8,7 +8,7 @@ import numpy as np
 
 from zyxc.onnx.ops.axes import along, padded
 from zyxc.onnx.ops.windows import AutoPad, Windows
-from zyxc.onnx.refusals import UnsupportedError
+from zyxc.onnx.reading.refusals import UnsupportedError
 from zyxc.onnx.table import Foreseen, op
 from zyxc.tensor.functional.convolution import conv, conv_transpose
 from zyxc.tensor.tensor import Tensor

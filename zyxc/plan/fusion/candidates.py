@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from zyxc.backends.executable import Step
 from zyxc.backends.protocol import Backend
 from zyxc.graph import build
-from zyxc.graph.collectives import is_collective
 from zyxc.graph.dtypes import DType
+from zyxc.graph.host.collectives import is_collective
 from zyxc.graph.node import Node, ancestors, constant, type_text
 from zyxc.graph.ops import LEAVES, OPAQUE, VIEWS, Op
 from zyxc.graph.program import Program

@@ -9,8 +9,8 @@ import math
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 from zyxc.egraph import Alternatives
-from zyxc.graph.collectives import is_collective
 from zyxc.graph.editing import invariants, strip_views
+from zyxc.graph.host.collectives import is_collective
 from zyxc.graph.narrow import is_widening
 from zyxc.graph.node import Node, ancestors
 from zyxc.graph.ops import ELEMENTWISE, LEAVES, OPAQUE, VIEWS, Op

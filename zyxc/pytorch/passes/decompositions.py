@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
-from zyxc.pytorch.draws import IN_PLACE, is_random
 from zyxc.pytorch.ops import lowering_of
 from zyxc.pytorch.ops.table import LOWERINGS, aten
 from zyxc.pytorch.passes import eager_strides
+from zyxc.pytorch.random.draws import IN_PLACE, is_random
 
 # PyTorch has decompositions for these too, though it leaves them out of core ATen's.
 _BEYOND_CORE = """

@@ -17,9 +17,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from zyxc.kernel.ir.index import strides_of
-from zyxc.pytorch import draws
 from zyxc.pytorch.nodes import hinted, hinted_strides, shape_of
 from zyxc.pytorch.ops.table import prims
+from zyxc.pytorch.random import draws
 from zyxc.tensor.strides import dense_strides, span_of, stride_order
 
 # A larger tensor may fit in memory only because a plan never stores it.

@@ -8,10 +8,10 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from zyxc.graph.editing import reachable
-from zyxc.pytorch.draws import is_random
 from zyxc.pytorch.nodes import calls, example_of, is_planned, results_of, shape_of
 from zyxc.pytorch.ops.losses import cross_entropy
 from zyxc.pytorch.ops.table import aten
+from zyxc.pytorch.random.draws import is_random
 
 _STATISTICS = aten.mean.dim, aten.sum.dim_IntList
 _MATMULS = aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from zyxc.pytorch.draws import is_random
 from zyxc.pytorch.nodes import example_of, is_planned, is_subgraph, is_view
+from zyxc.pytorch.random.draws import is_random
 from zyxc.pytorch.segment import Segment
 from zyxc.pytorch.sizes import sizes_of
 from zyxc.pytorch.specialization import Subgraph

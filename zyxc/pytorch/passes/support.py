@@ -10,12 +10,13 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves, tree_map
 
 from zyxc.errors import ZyxcWarning
-from zyxc.pytorch import draws, gpus, nodes
+from zyxc.pytorch import gpus, nodes
 from zyxc.pytorch.lowering import lowered, placeholder
 from zyxc.pytorch.nodes import PLANNED, example_of, hinted, shape_of
 from zyxc.pytorch.ops import lowering_of
 from zyxc.pytorch.ops.table import aten
 from zyxc.pytorch.passes import rewriting
+from zyxc.pytorch.random import draws
 from zyxc.pytorch.sharing import DTYPES
 from zyxc.tensor.tensor import Tensor
 from zyxc.tensor.tracing.tape import Tape

@@ -9,7 +9,7 @@ import numpy as np
 
 from zyxc.errors import DTypeError
 from zyxc.graph import build
-from zyxc.graph.memory import copied
+from zyxc.graph.host.memory import copied
 from zyxc.graph.node import Node, Shape
 from zyxc.graph.sizes.dim import Dim
 from zyxc.graph.sizes.symbols import value_of

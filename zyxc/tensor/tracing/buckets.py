@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from zyxc.graph import build, collectives
+from zyxc.graph import build
 from zyxc.graph.dtypes import DType
+from zyxc.graph.host import collectives
 from zyxc.graph.node import Node, constant
 from zyxc.graph.transforms.gradients import with_gradient
 from zyxc.tensor.tracing.recording import note_collective

@@ -20,7 +20,7 @@ from zyxc.errors import DTypeError, ShapeError, ZyxcWarning
 from zyxc.graph import build
 from zyxc.graph.dtypes import Array, as_dtype
 from zyxc.graph.encoded import Encoded, encoding_of
-from zyxc.graph.memory import Contents, copied
+from zyxc.graph.host.memory import Contents, copied
 from zyxc.graph.node import Node, Shape, substitute, type_text
 from zyxc.graph.program import Program
 from zyxc.graph.sizes.binding import Binder, at_sizes

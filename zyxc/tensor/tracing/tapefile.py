@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 from zyxc.errors import FormatError
 from zyxc.files import saving
 from zyxc.graph.dtypes import Array, DType
-from zyxc.graph.memory import copied
+from zyxc.graph.host.memory import copied
 from zyxc.graph.node import type_text
 from zyxc.graph.program import Program
 from zyxc.graph.saved import encoding

@@ -8,7 +8,7 @@ import numpy as np
 from zyxc.backends.executable import Code, Executable
 from zyxc.backends.protocol import DeviceRunner, Profiler
 from zyxc.graph.dtypes import Array
-from zyxc.graph.memory import allocate, copied
+from zyxc.graph.host.memory import allocate, copied
 from zyxc.graph.node import TensorType
 from zyxc.tune.measure import timing
 from zyxc.tune.measure.contention import Load

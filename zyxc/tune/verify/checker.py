@@ -12,7 +12,7 @@ import numpy as np
 from zyxc.autotune_db.records import Verdict
 from zyxc.backends.protocol import DeviceRunner, GuardedArray
 from zyxc.graph.dtypes import Array, DType
-from zyxc.graph.memory import allocate
+from zyxc.graph.host.memory import allocate
 from zyxc.graph.node import TensorType
 from zyxc.graph.ops import Op
 from zyxc.kernel.lower.fused_op import FusedOp, Tolerance

@@ -10,8 +10,8 @@ import numpy as np
 
 from zyxc.graph.checks import ERRORS
 from zyxc.graph.dtypes import Array, DType, as_dtype, from_bits
+from zyxc.graph.host.memory import allocate, copied
 from zyxc.graph.interpreter import interpret
-from zyxc.graph.memory import allocate, copied
 from zyxc.graph.node import Shape, TensorType
 from zyxc.graph.ops import Op
 from zyxc.graph.program import Program

@@ -12,7 +12,7 @@ from onnx.shape_inference import InferenceError
 
 from zyxc.errors import FormatError
 from zyxc.onnx.graph import Step
-from zyxc.onnx.refusals import Refusals, UnsupportedError
+from zyxc.onnx.reading.refusals import Refusals, UnsupportedError
 from zyxc.onnx.values import dtype_of
 
 # Opset 11 wants empty tensors for these.

@@ -4,7 +4,7 @@ import weakref
 from typing import NamedTuple
 
 from zyxc.graph.dtypes import Array, DType
-from zyxc.graph.memory import allocate
+from zyxc.graph.host.memory import allocate
 
 _WORTH_SHARING = 128 << 10
 

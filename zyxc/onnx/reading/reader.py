@@ -15,13 +15,14 @@ from onnx.defs import OpSchema
 
 from zyxc.errors import FormatError
 from zyxc.graph.dtypes import DType
-from zyxc.onnx import contrib, files, schemas
-from zyxc.onnx.foresight import foresee
+from zyxc.onnx import contrib
 from zyxc.onnx.graph import Graph, Step
 from zyxc.onnx.idioms import with_idioms
 from zyxc.onnx.ops import OPERATORS
 from zyxc.onnx.ports import Port, port_of
-from zyxc.onnx.refusals import Refusals
+from zyxc.onnx.reading import files, schemas
+from zyxc.onnx.reading.foresight import foresee
+from zyxc.onnx.reading.refusals import Refusals
 from zyxc.onnx.table import NEWEST_OPSET, Foreseen, Operator
 from zyxc.onnx.values import DTYPES, Value, constant, type_name
 

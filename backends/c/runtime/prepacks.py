@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 
 from zyxc.backends.executable import Code, Executable, Prepack, aligned
 from zyxc.graph.dtypes import Array, DType
-from zyxc.graph.memory import allocate
+from zyxc.graph.host.memory import allocate
 
 _ARGUMENT = re.compile(r"\bin\d+\b|\bargs\[\d+\]")
 

@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from zyxc.backends.c.arenas import Arena
 from zyxc.backends.c.binaries import Binaries
 from zyxc.backends.c.loader import buffer_pointer, native
-from zyxc.backends.c.prepacks import PrepackResults
-from zyxc.backends.c.step_table import step_rows
-from zyxc.backends.c.team import borrowed_team
+from zyxc.backends.c.runtime.arenas import Arena
+from zyxc.backends.c.runtime.prepacks import PrepackResults
+from zyxc.backends.c.runtime.step_table import step_rows
+from zyxc.backends.c.runtime.team import borrowed_team
 from zyxc.backends.executable import Code, Executable
 from zyxc.backends.host import Host
 from zyxc.backends.protocol import GuardedArray
 from zyxc.graph.checks import fail
 from zyxc.graph.dtypes import Array, as_dtype
+from zyxc.graph.host.memory import Contents, allocator, copied
 from zyxc.graph.limits import require_memory
-from zyxc.graph.memory import Contents, allocator, copied
 from zyxc.graph.ops import Call, Failure
 from zyxc.interrupts import deliver
 

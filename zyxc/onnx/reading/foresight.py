@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from zyxc.errors import FormatError
 from zyxc.onnx.graph import Step
 from zyxc.onnx.ports import Port
-from zyxc.onnx.refusals import Refusals, UnsupportedError
+from zyxc.onnx.reading.refusals import Refusals, UnsupportedError
 from zyxc.onnx.table import Foreseen
 
 

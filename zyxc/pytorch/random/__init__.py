@@ -1,0 +1,1 @@
+"""Random ops that give the values of eager PyTorch."""
