@@ -2,6 +2,8 @@
 
 import pytest
 
+from zyxc import Tape, Tensor, scan
+from zyxc.backends.c.runtime.step_table import step_rows
 from zyxc.backends.dependencies import Footprints, waves
 from zyxc.backends.executable import Code, Executable, Jump, Place, Step
 from zyxc.graph.dtypes import DType
@@ -54,3 +56,19 @@ def test_code_that_does_not_say_what_it_writes_runs_alone():
 def test_a_wave_is_no_longer_than_allowed():
     steps = [Step(COPY, (INPUT, each)) for each in (FIRST, SECOND, OUTPUT)]
     assert lengths(*steps, most=2) == [2, 1]
+
+
+def test_small_steps_of_a_long_scan_stay_on_one_thread():
+    def step(carry, row):
+        return carry, (row.sum(), row[::2].sin())
+
+    rows = Tensor.ones(20_000, 8)
+    with Tape(rows) as tape:
+        _, stacked = scan(step, Tensor(0.0), rows)
+        frozen = tape.freeze([each.sin() for each in stacked], tune=0, device="c")
+    executable = frozen._plan.executable
+    first, last = (at for at, x in enumerate(executable.all_steps) if isinstance(x.action, Jump))
+    kernels, operands = dict.fromkeys(executable.codes), executable.all_steps
+    body = step_rows(executable, kernels, operands)[first + 1 : last]
+    wave_lengths, widths = zip(*(row[4:6] for row in body), strict=True)
+    assert max(wave_lengths) > 1 and set(widths) == {1}

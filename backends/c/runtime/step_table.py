@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from zyxc.backends.dependencies import Footprints, waves
-from zyxc.backends.executable import Code, Executable, Jump, Step
+from zyxc.backends.executable import Code, Executable, Jump, Place, Step
 from zyxc.graph.ops import Call
 from zyxc.kernel.ir.index import ceil_div
 
@@ -40,15 +40,16 @@ def _waves(executable: Executable) -> Iterator[tuple[int, int]]:
     footprints, most = Footprints(executable), executable.threads
     for steps in (*(prepack.steps for prepack in executable.prepacks), executable.steps):
         for wave in waves(steps, footprints, _MOST_IN_A_WAVE if most > 1 else 1):
-            width = min(most, _width(wave, footprints))
+            width = min(most, _width(wave, executable.places))
             yield from ((len(wave) - at, width) for at in range(len(wave)))
 
 
-def _width(wave: Sequence[Step], footprints: Footprints) -> int:
+def _width(wave: Sequence[Step], places: Sequence[Place]) -> int:
     threads = [step.action.threads if isinstance(step.action, Code) else 1 for step in wave]
     if len(wave) == 1:
         return threads[0]
     single = [step for step, count in zip(wave, threads, strict=True) if count == 1]
-    nbytes = sum(each.stop - each.start for step in single for each in footprints.of(step))
+    # Not their footprints, in which one element of a scan's sequence stands for all of it.
+    nbytes = sum(places[buffer].type.nbytes for step in single for buffer in step.touched)
     shared = sum(threads) - len(single)
     return max(1, shared + min(len(single), ceil_div(nbytes, _BYTES_FOR_A_THREAD)))
