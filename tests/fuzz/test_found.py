@@ -5,7 +5,8 @@ import pytest
 
 import zyxc
 from tests.fuzz.planning import outlining, planning, tiling
-from tests.tiled.forcing import forced
+from tests.fuzz.varying import poison
+from tests.tiled.forcing import forced, skips, tiled
 from zyxc import Tape, Tensor
 from zyxc.graph import build
 from zyxc.kernel.cpu.map_reduce import MapReduce
@@ -168,3 +169,28 @@ def test_a_masked_infinity_is_not_skipped_when_the_check_needs_no_row():
     with forced(transposed=1, shared=0), tiling(2):
         (found,) = replayed(function, query, key, value)
     assert np.isnan(found).all()
+
+
+def test_the_check_of_skipping_computes_nothing_that_the_block_needs():
+    """It does not run for a block that skips no column, such as the last ones here."""
+
+    def gradients(query, key, value, seed, **options):
+        with Tape() as tape:
+            is_hidden = Tensor.arange(query.shape[2])[:, None] < Tensor.arange(19)
+            scores = (query @ key.mT).masked_fill(is_hidden, -np.inf)
+            weights = (scores - scores.amax(-1, keepdim=True)).exp()
+            mixed = weights @ value / weights.sum(-1, keepdim=True)
+            inputs = [query, key, value, seed]
+            return tape.freeze(tape.gradient((mixed * seed).sum(), inputs[:3]), inputs, **options)
+
+    random = np.random.default_rng(0)
+    arrays = [random.standard_normal((1, 1, count, 1), np.float32) for count in (22, 19, 19, 22)]
+    query, key, value, seed = map(Tensor, arrays)
+    expected = gradients(query, key, value, seed, device="reference").replay(arrays)
+    rows = {2: zyxc.Dim("rows", max=33)}
+    with forced(transposed=1, shared=0, rows=8), tiling(1):
+        step = gradients(query.dynamic(rows), key, value, seed.dynamic(rows), device="c", tune=0)
+    assert any(map(skips, tiled(step.plan.kernels)))
+    poison(step._runner, 0)
+    for found, wanted in zip(step.replay(arrays), expected, strict=True):
+        np.testing.assert_allclose(found.numpy(), wanted.numpy(), 1e-4, 1e-5)

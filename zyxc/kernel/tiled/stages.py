@@ -80,15 +80,19 @@ def _stage(outputs: list[Node], stored: set[Node]) -> Stage:
     return Stage(outputs, [x for x in members if x in given], reduction)
 
 
-def with_multi_output_fusion(stages: Sequence[Stage], may_move: Collection[Node]) -> list[Stage]:
-    """An elementwise stage moves into its first reader, if that reduces it as it is."""
+def with_multi_output_fusion(stages: Sequence[Stage], core: Collection[Node]) -> list[Stage]:
+    """An elementwise stage moves into its first reader, if that reduces it as it is.
+
+    Both must be in the `core`. The other stages check skipping, and do not run for every block.
+    """
     stored = {node for stage in stages for node in stage.outputs}
     fused = list(stages)
     for stage in stages:
         (value,) = stage.outputs
         at = next((at for at, other in enumerate(fused) if value in other.inputs), None)
-        is_movable = not stage.reduction and value in may_move
-        if is_movable and at is not None and _reduces_in_place(fused[at], value, stored):
+        if at is None or stage.reduction or value not in core or fused[at].outputs[0] not in core:
+            continue
+        if _reduces_in_place(fused[at], value, stored):
             fused[at] = _stage([*fused[at].outputs, value], stored)
             fused.remove(stage)
     return fused
